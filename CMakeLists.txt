@@ -1,0 +1,69 @@
+# Builds jaxkern._ffi. scikit-build-core runs this only when the kernels are wanted, and
+# build_backend.py has then put the headers, and if need be nvcc, into the build environment.
+cmake_minimum_required(VERSION 3.26)
+project(jaxkern LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+# Sets `variable` to an expression in `d`, the installed distribution `name`.
+function(ask_distribution variable name expression)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.metadata as m; d = m.distribution('${name}'); print(${expression})"
+    OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+
+ask_distribution(xla_include jaxlib "d.locate_file('jaxlib/include')")
+ask_distribution(jaxlib_version jaxlib "d.version")
+ask_distribution(cutlass_include nvidia-cutlass "d.locate_file('cutlass_library/source/include')")
+
+if("$ENV{JAXKERN_BUILD}" STREQUAL "pypi-nvcc")
+  ask_distribution(toolkit nvidia-cuda-nvcc "d.locate_file('nvidia/cu13')")
+  set(CMAKE_CUDA_COMPILER "${toolkit}/bin/nvcc")
+  string(APPEND CMAKE_CUDA_FLAGS " -L\"${toolkit}/lib\"")
+  link_directories("${toolkit}/lib")
+endif()
+
+# Hopper has its own float8 conversions, and its PTX serves newer cards.
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(ffi)
+
+add_library(portable OBJECT ffi/attention/portable.cu ffi/convert/convert.cu ffi/norm/norm.cu)
+
+add_library(hopper OBJECT)
+foreach(dtype F8 I8 BF16 F16)
+  configure_file(ffi/linear/hopper/instance.cu.in linear_${dtype}.cu @ONLY)
+  target_sources(hopper PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/linear_${dtype}.cu")
+endforeach()
+set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+
+foreach(kernels portable hopper)
+  target_include_directories(${kernels} SYSTEM PRIVATE "${cutlass_include}")
+  target_compile_options(${kernels} PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+endforeach()
+
+nanobind_add_module(
+  _ffi STABLE_ABI NOMINSIZE
+  ffi/module.cc
+  ffi/common/call.cc
+  ffi/attention/handler.cc
+  ffi/convert/handler.cc
+  ffi/linear/handler.cc
+  ffi/linear/hopper/tensor_map.cc
+  ffi/norm/handler.cc)
+target_link_libraries(_ffi PRIVATE portable hopper)
+target_include_directories(_ffi SYSTEM PRIVATE "${xla_include}"
+                           ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_definitions(_ffi PRIVATE JAXKERN_JAXLIB_VERSION="${jaxlib_version}")
+target_compile_options(_ffi PRIVATE -Wall)
+install(TARGETS _ffi LIBRARY DESTINATION jaxkern)

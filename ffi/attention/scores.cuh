@@ -1,0 +1,114 @@
+// What turns a product of Q and K into a score: the scale, the bias and everything that hides keys.
+//
+// Scores are in base 2, and a hidden key's is -inf. A thread holds them as mma.sync leaves them:
+// scores[n][2 * h + e] belongs to query lane / 4 + 8 * h and key 8 * n + 2 * (lane % 4) + e.
+#pragma once
+
+#include <cfloat>
+
+#include "attention/attention.h"
+#include "common/elements.cuh"
+
+namespace jaxkern {
+
+inline constexpr int kKeyTile = 64;
+using Scores = float[kKeyTile / 8][4];
+
+// Only a bias of -inf hides a key, so the most negative floats must stay finite in base 2.
+__device__ __forceinline__ float to_base2(float bias) {
+  const float scaled = bias * kLog2E;
+  return scaled == -INFINITY && bias != -INFINITY ? -FLT_MAX : scaled;
+}
+
+// The scores of one head of one sequence.
+class ScoreRule {
+ public:
+  __device__ ScoreRule(const AttentionArgs& args, int batch, int head)
+      : queries(clamped(args.query_lengths, batch, args.queries)),
+        keys(clamped(args.key_lengths, batch, args.keys)),
+        args_(args),
+        batch_(batch),
+        head_(head) {}
+
+  const int queries;  // How many are real.
+  const int keys;
+
+  // All that depends on the key alone, as one term to add.
+  __device__ float key_term(int key) const {
+    if (key >= keys) return -INFINITY;
+    const ScoreArray &bias = args_.bias, &mask = args_.mask;
+    if (mask.data && !mask.query_stride && !visible(row_start(mask, 0), key)) return -INFINITY;
+    if (!bias.data || bias.query_stride) return 0.f;
+    const int64_t index = row_start(bias, 0) + key * bias.key_stride;
+    return to_base2(decode_float(bias.dtype, load_float_bits(bias.data, bias.dtype, index)));
+  }
+
+  // For 16 queries from `query` and a tile of keys from `key`, whose key terms are `terms`.
+  template <bool kPairwise>
+  __device__ __forceinline__ void apply(Scores& scores, int query, int key,
+                                        const float* terms) const {
+    const float scale = args_.scale * kLog2E;
+#pragma unroll
+    for (int n = 0; n < kKeyTile / 8; ++n) {
+      const float2 term = reinterpret_cast<const float2*>(terms)[4 * n + threadIdx.x % 4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) scores[n][i] = scores[n][i] * scale + (i % 2 ? term.y : term.x);
+    }
+    if constexpr (kPairwise) apply_pairwise(scores, query, key);
+
+    const int left = args_.window_left, right = args_.window_right;
+    if (key + kKeyTile - 1 - query > right || query + 15 - key > left) {
+      for_each(scores, query, key, [&](float& score, int q, int k) {
+        if (k - q > right || q - k > left) score = -INFINITY;
+      });
+    }
+  }
+
+ private:
+  __device__ static int clamped(const int32_t* lengths, int batch, int most) {
+    return lengths ? min(max(lengths[batch], 0), most) : most;
+  }
+
+  template <class F>
+  __device__ __forceinline__ static void for_each(Scores& scores, int query, int key, F f) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 2; ++i) {
+      f(scores[i / 4][i % 4], query + lane / 4 + i / 2 % 2 * 8,
+        key + i / 4 * 8 + lane % 4 * 2 + i % 2);
+    }
+  }
+
+  __device__ int64_t row_start(const ScoreArray& array, int query) const {
+    return batch_ * array.batch_stride + head_ * array.head_stride + query * array.query_stride;
+  }
+
+  __device__ bool visible(int64_t row, int key) const {
+    return (static_cast<const uint8_t*>(args_.mask.data) + row)[key * args_.mask.key_stride];
+  }
+
+  // Padding reads the entry of the last real query or key, and its score is never used.
+  __device__ __forceinline__ void apply_pairwise(Scores& scores, int query, int key) const {
+    const ScoreArray &bias = args_.bias, &mask = args_.mask;
+    if (bias.query_stride) {
+      with_float_dtype(bias.dtype, [&](auto tag) {
+        for_each(scores, query, key, [&](float& score, int q, int k) {
+          const char* row = static_cast<const char*>(bias.data) +
+                            row_start(bias, min(q, queries - 1)) * byte_width(tag.value);
+          score += to_base2(Packed<tag.value, 1>::load(row, min(k, keys - 1) * bias.key_stride)[0]);
+        });
+      });
+    }
+    if (mask.query_stride) {
+      for_each(scores, query, key, [&](float& score, int q, int k) {
+        if (!visible(row_start(mask, min(q, queries - 1)), min(k, keys - 1))) score = -INFINITY;
+      });
+    }
+  }
+
+  const AttentionArgs& args_;
+  const int batch_;
+  const int head_;
+};
+
+}  // namespace jaxkern

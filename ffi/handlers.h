@@ -1,0 +1,17 @@
+// Each handler checks the buffers of a custom call and launches its kernel, or throws.
+//
+// XLA records them into CUDA graphs, so they must not synchronize, allocate or read device memory.
+#pragma once
+
+#include "common/call.h"
+
+namespace jaxkern {
+
+void run_attention(const Call& call);
+void run_convert(const Call& call);
+void run_embedding_lookup(const Call& call);
+void run_linear(const Call& call);
+void run_packed_attention(const Call& call);
+void run_skip_layer_norm(const Call& call);
+
+}  // namespace jaxkern

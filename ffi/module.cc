@@ -1,0 +1,64 @@
+// The Python module: a table from the name of a custom call to its handler.
+#include <nanobind/nanobind.h>
+
+#include <exception>
+
+#include "handlers.h"
+
+namespace jaxkern {
+namespace {
+
+namespace ffi = xla::ffi;
+namespace nb = nanobind;
+
+template <void (*kRun)(const Call&)>
+ffi::Error guarded(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
+  try {
+    kRun(Call(stream, operands, results, attributes));
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jaxkern: ") + error.what());
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jaxkern: ") + error.what());
+  }
+}
+
+template <void (*kRun)(const Call&)>
+XLA_FFI_Error* entry(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(guarded<kRun>, {ffi::Traits::kCmdBufferCompatible})
+                                   .release();
+  return handler->Call(frame);
+}
+
+template <void (*kRun)(const Call&)>
+nb::capsule capsule() {
+  return nb::capsule(reinterpret_cast<void*>(&entry<kRun>));
+}
+
+}  // namespace
+}  // namespace jaxkern
+
+NB_MODULE(_ffi, module) {
+  using namespace jaxkern;
+  nb::dict handlers;
+  handlers["dequantize"] = capsule<run_convert>();
+  handlers["dot_product_attention"] = capsule<run_attention>();
+  handlers["embedding_lookup"] = capsule<run_embedding_lookup>();
+  handlers["linear"] = capsule<run_linear>();
+  handlers["multihead_attention"] = capsule<run_packed_attention>();
+  handlers["quantize"] = capsule<run_convert>();
+  handlers["skip_layer_norm"] = capsule<run_skip_layer_norm>();
+  module.attr("handlers") = handlers;
+  module.attr("jaxlib_version") = JAXKERN_JAXLIB_VERSION;
+  module.def("driver_version", [] {
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    return version;
+  });
+}

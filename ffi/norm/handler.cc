@@ -1,0 +1,25 @@
+#include "common/call.h"
+#include "handlers.h"
+#include "norm/norm.h"
+
+namespace jaxkern {
+
+void run_skip_layer_norm(const Call& call) {
+  NormArgs args{};
+  args.rows = call.input("x").rows();
+  args.width = call.input("x").dim(-1);
+  args.x = call.source("x", args.rows, args.width);
+  if (call.has_input("skip")) args.skip = call.source("skip", args.rows, args.width);
+  args.bias = call.optional_vector("bias", args.width);
+  args.gamma = call.optional_vector("gamma", args.width);
+  args.beta = call.optional_vector("beta", args.width);
+  args.out = call.sink("out", args.rows, args.width);
+  if (call.has_output("residual")) args.residual = call.sink("residual", args.rows, args.width);
+  args.real = call.real_rows(call.input("x"));
+  args.epsilon = call.attribute<float>("epsilon");
+  args.rms = call.attribute<bool>("rms");
+  args.post_norm = call.attribute<bool>("post_norm");
+  check_launch(skip_layer_norm(args, call.stream()));
+}
+
+}  // namespace jaxkern
