@@ -1,0 +1,46 @@
+"""Low-precision transformers for JAX, on CUDA kernels."""
+
+import pkgutil
+
+# Run from a checkout, this folder would otherwise hide the kernels of an installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from jaxkern import models
+from jaxkern.block import Block, Dense, Norm
+from jaxkern.explanation import Explanation, Step, explain
+from jaxkern.formats import Format
+from jaxkern.ops.attention import dot_product_attention
+from jaxkern.ops.embedding import embedding_lookup
+from jaxkern.ops.linear import linear, linear_skip_layer_norm
+from jaxkern.ops.multihead import multihead_attention
+from jaxkern.ops.norm import layer_norm, skip_layer_norm
+from jaxkern.ops.quantize import dequantize, fake_quantize, quantize
+from jaxkern.qarray import QArray
+from jaxkern.recipes import Recipe, quantize_blocks
+from jaxkern.stack import transformer_block, transformer_stack
+
+__all__ = [
+    "Block",
+    "Dense",
+    "Explanation",
+    "Format",
+    "Norm",
+    "QArray",
+    "Recipe",
+    "Step",
+    "dequantize",
+    "dot_product_attention",
+    "embedding_lookup",
+    "explain",
+    "fake_quantize",
+    "layer_norm",
+    "linear",
+    "linear_skip_layer_norm",
+    "models",
+    "multihead_attention",
+    "quantize",
+    "quantize_blocks",
+    "skip_layer_norm",
+    "transformer_block",
+    "transformer_stack",
+]

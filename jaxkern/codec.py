@@ -1,0 +1,72 @@
+"""The definition of quantizing and dequantizing, in `jnp`. Every op's reference uses it."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern import checks
+from jaxkern.formats import Format
+from jaxkern.qarray import Operand, QArray, assemble, group_shape
+
+
+def spread(term: jax.Array, group_size: int | None, width: int) -> jax.Array:
+    """From a term for each group to one that broadcasts against the values."""
+    if group_size is None or term.shape[-1] == 1:
+        return term
+    return jnp.repeat(term, group_size, axis=-1)[..., :width]
+
+
+def decode(x: Operand) -> jax.Array:
+    """The float32 values of a float array or a QArray."""
+    if not isinstance(x, QArray):
+        return x.astype(jnp.float32)
+    values = x.qvalue.astype(jnp.float32) * spread(x.scale, x.group_size, x.shape[-1])
+    return values if x.offset is None else values + spread(x.offset, x.group_size, x.shape[-1])
+
+
+def code_range(fmt: Format) -> tuple[float, float]:
+    limits = jnp.finfo(fmt.dtype) if fmt.dtype == checks.FP8 else jnp.iinfo(fmt.dtype)
+    return float(limits.min), float(limits.max)
+
+
+def _measure(x: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array | None]:
+    width = x.shape[-1]
+    size = min(fmt.group_size or width, width)
+    if width % size:  # Repeating the last value fills a short group and leaves its range alone.
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -width % size)], mode="edge")
+    groups = x.reshape(*group_shape(x.shape, size), size)
+    lowest, highest = code_range(fmt)
+
+    offset = None
+    if fmt.symmetric:
+        absmax = jnp.abs(groups).max(axis=-1)
+        flat = absmax == 0
+        scale = absmax / (highest + fmt.full_range)
+    else:
+        low, high = groups.min(axis=-1), groups.max(axis=-1)
+        flat = low == high
+        # Halving first is exact, and keeps a range above the largest float32 finite.
+        scale = (high / 2 - low / 2) / ((highest - lowest + fmt.full_range) / 2)
+    # The floor keeps 1 / scale finite.
+    scale = jnp.where(flat, 1.0, jnp.maximum(scale, jnp.finfo(jnp.float32).tiny))
+    scale = jnp.where(jnp.isfinite(groups).all(axis=-1), scale, jnp.nan)
+    if not fmt.symmetric:
+        middle = high / 2 + low / 2 if fmt.full_range else low - lowest * scale
+        offset = jnp.where(flat, low, middle)
+    return scale, offset
+
+
+def encode(x: jax.Array, fmt: Format) -> QArray:
+    """Quantizes float32 values. A static scale in `fmt` is a float32 array that fits them."""
+    if fmt.premultiply is not None:
+        x = x * fmt.premultiply.astype(jnp.float32)
+    if fmt.scale is None:
+        scale, offset = _measure(x, fmt)
+    else:
+        scale, offset = jnp.expand_dims(fmt.scale, range(x.ndim - fmt.scale.ndim)), None
+
+    if offset is not None:
+        x = x - spread(offset, fmt.group_size, x.shape[-1])
+    codes = jnp.clip(x * spread(1 / scale, fmt.group_size, x.shape[-1]), *code_range(fmt))
+    if fmt.dtype != checks.FP8:
+        codes = jnp.where(jnp.isnan(codes), 0, jnp.round(codes))
+    return assemble(codes.astype(fmt.dtype), scale, offset, fmt.group_size)

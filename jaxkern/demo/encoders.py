@@ -1,0 +1,89 @@
+"""One encoder in each precision, measured beside plain JAX."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern import models, table
+from jaxkern.block import Block, Norm
+from jaxkern.demo import measure, plain
+from jaxkern.explanation import Explanation, explain
+from jaxkern.models import Model
+
+PRECISIONS = ("bfloat16", "int8", "fp8")
+
+
+class Measurement(NamedTuple):
+    name: str
+    steps: Explanation
+    error: float  # Against float32, over the real tokens.
+    seconds: float
+
+
+def generated(layers: int, hidden: int, heads: int, vocabulary: int = 30522) -> Model:
+    """A BERT with random weights."""
+    *block_keys, key = jax.random.split(jax.random.key(0), layers + 1)
+    tables = 0.02 * jax.random.normal(key, (vocabulary + 512 + 2, hidden))
+    words, positions, token_types = jnp.split(tables, [vocabulary, vocabulary + 512])
+    blocks = [Block.init(k, hidden, heads, 4 * hidden, epsilon=1e-12) for k in block_keys]
+    return Model(words, positions, token_types, Norm(jnp.ones(hidden), jnp.zeros(hidden)), blocks)
+
+
+def in_dtype(model: Model, dtype: jax.typing.DTypeLike) -> Model:
+    blocks = [dataclasses.replace(block, dtype=dtype) for block in model.blocks]
+    return dataclasses.replace(model, blocks=blocks)
+
+
+@jax.jit
+def encode(model: Model, ids: jax.Array, real: jax.Array) -> jax.Array:
+    return model(ids, real)
+
+
+def compare(
+    model: Model,
+    ids: np.ndarray,
+    real: np.ndarray,
+    duration: float,
+    precisions: Sequence[str] = PRECISIONS,
+) -> Iterator[Measurement]:
+    """Plain JAX first, then jaxkern in each precision. Padding must be on the right."""
+    batch = jnp.asarray(ids), jnp.asarray(real)
+    with jax.default_matmul_precision("float32"):
+        truth = in_dtype(model, jnp.float32)(*batch, implementation="xla")
+
+    def measured(name: str, f: Callable[..., jax.Array], *args: Any) -> Measurement:
+        error = float(measure.relative_error(f(*args), truth, real[..., None]))
+        seconds = measure.wall_seconds(f, *args, duration=duration)
+        return Measurement(name, explain(f, *args), error, seconds)
+
+    halved = plain.cast(model)
+    lengths = None if real.all() else jnp.asarray(real.sum(axis=-1), jnp.int32)
+    yield measured("plain JAX, bfloat16", jax.jit(plain.encode), halved, batch[0], lengths)
+    for precision in precisions:
+        variant = halved if precision == "bfloat16" else models.quantize(model, precision)
+        yield measured(f"jaxkern, {precision}", encode, variant, *batch)
+
+
+def kernel_count(steps: Explanation) -> str:
+    return (
+        f"{sum(step.implementation == 'cuda' for step in steps)} of {len(steps)}" if steps else ""
+    )
+
+
+def report(measurements: Sequence[Measurement]) -> str:
+    baseline = measurements[0].seconds
+    rows = [
+        (
+            m.name,
+            kernel_count(m.steps),
+            f"{m.error:.2%}",
+            f"{m.seconds * 1e3:.3f}",
+            f"{baseline / m.seconds:.2f}x",
+        )
+        for m in measurements
+    ]
+    return table.as_text(("", "ops as kernels", "error against float32", "ms", "speed"), rows)

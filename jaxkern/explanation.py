@@ -1,0 +1,78 @@
+"""Which ops of a function run as kernels, and why the others do not."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from jaxkern import dispatch, table
+from jaxkern.primitive import Call
+
+
+class Step(NamedTuple):
+    """One call of an op. `reason` is empty for a kernel."""
+
+    op: str
+    implementation: str
+    reason: str
+
+
+class Explanation(list[Step]):
+    """The steps in program order. As a table, it counts equal steps on one line."""
+
+    _HEADER = ("op", "calls", "implementation", "reason")
+
+    def _rows(self) -> table.Rows:
+        counts = collections.Counter(self)
+        return [(s.op, count, s.implementation, s.reason) for s, count in counts.items()]
+
+    def __repr__(self) -> str:
+        return table.as_text(self._HEADER, self._rows())
+
+    def _repr_html_(self) -> str:
+        return table.as_html(self._HEADER, self._rows())
+
+
+def _steps(jaxpr: Any, platform: str) -> Iterator[Step]:
+    for equation in jaxpr.eqns:
+        call = equation.params.get("call")
+        if isinstance(call, Call):
+            op = call.op([operand.aval for operand in equation.invars])
+            reason = dispatch.why_fallback(op, call.implementation, platform)
+            yield Step(op.name, "xla" if reason else "cuda", reason or "")
+        for inner in jaxprs_in_params(equation.params):
+            yield from _steps(inner, platform)
+
+
+def _platform(leaves: list[Any]) -> str:
+    """Where `jit` would run: with the arguments that were put on a device, else the default."""
+    arrays = (x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+    placed = next((next(iter(x.devices())) for x in arrays if x.committed), None)
+    device = placed or jax.config.jax_default_device or jax.default_backend()
+    platform = device if isinstance(device, str) else device.platform
+    return "cuda" if platform == "gpu" and dispatch.local_card() else platform
+
+
+def explain(
+    f: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any
+) -> Explanation:
+    """Traces `f(*args, **kwargs)` without running it, and says how each jaxkern op would run.
+
+    An op in a loop counts once. `platform="cuda"` plans for a GPU on a machine without one.
+
+    >>> explain(lambda x: quantize(x, jnp.int8), jnp.ones((4, 64)), platform="cuda")
+    op        calls  implementation  reason
+    quantize  1      cuda
+    """
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+
+    def call(traced: dict[int, Any]) -> Any:
+        args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])
+        return f(*args, **kwargs)
+
+    return Explanation(_steps(jax.make_jaxpr(call)(arrays).jaxpr, platform or _platform(leaves)))

@@ -1,0 +1,140 @@
+"""Attention on separate Q, K and V."""
+
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxkern import checks, codec
+from jaxkern.dispatch import Card
+from jaxkern.ops import rows
+from jaxkern.ops.attention_core import AttentionOp, softmax_scale
+from jaxkern.ops.quantize import Dequantize
+from jaxkern.ops.visibility import visibility
+from jaxkern.primitive import Outputs
+from jaxkern.pytree import node, static
+from jaxkern.qarray import Operand, QArray, operand
+from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
+
+
+@node
+class DotProductAttention(AttentionOp):
+    query: Operand
+    key: Operand
+    value: Operand
+    return_residual: bool = static()
+
+    name = "dot_product_attention"
+    batched = ("query", "key", "value", "visible")
+
+    @property
+    def _inputs(self) -> dict[str, Operand]:
+        return {"query": self.query, "key": self.key, "value": self.value}
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return first_float_dtype(self.query, self.key, self.value)
+
+    def results(self) -> dict[str, Result]:
+        results = {"out": Result(self.query.shape, self.out)}
+        if self.return_residual:
+            results["logsumexp"] = Result(self.query.shape[:-1], ResultFormat(checks.F32))
+        return results
+
+    def reference(self) -> dict[str, jax.Array]:
+        inputs: list[Any] = list(self._inputs.values())
+        if any(isinstance(x, QArray) for x in inputs):
+            inputs = [codec.decode(x) for x in inputs]
+        return self.attend(*inputs)
+
+    def obstacle(self, card: Card) -> str | None:
+        found = rows.format_obstacle(**self._inputs, out=self.results()["out"])
+        return found or self.shape_obstacle(self._dtype, self.query.shape)
+
+    def launch(self, card: Card) -> Outputs:
+        def as_floats(x: Operand) -> Any:
+            if not isinstance(x, QArray):
+                return x
+            return Dequantize(x, None, ResultFormat(self._dtype)).launch(card)["out"]
+
+        operands = {name: as_floats(x) for name, x in self._inputs.items()}
+        return self.launch_kernel(operands, self.query.shape[:-3], self._dtype, card)
+
+
+def dot_product_attention(
+    query: ArrayLike | QArray,
+    key: ArrayLike | QArray,
+    value: ArrayLike | QArray,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    segment_ids: ArrayLike | None = None,
+    return_residual: bool = False,
+    out_format: Any = None,
+    implementation: str | None = None,
+) -> Any:
+    """Returns `softmax(scale * Q K^T + bias) V`, with the arguments of `jax.nn`'s function.
+
+    Unlike there, a query that is padding or sees no key gives zeros.
+
+    Args:
+        query: `[..., queries, heads, head_dim]`, a float array or a QArray.
+        key, value: `[..., keys, key_heads, head_dim]`, where `key_heads` divides `heads`.
+        bias, mask: Broadcast to `[..., heads, queries, keys]`. A key is hidden by a false mask
+            or a bias of -inf. Both assume that Q, K and V are finite.
+        scale: By default `head_dim ** -0.5`.
+        query_seq_lengths, key_value_seq_lengths: `[...]`. Whatever lies beyond them, even NaN,
+            has no effect.
+        local_window_size: How many keys a query sees to its `(left, right)`, or to both sides.
+        segment_ids: `[..., length]`. Each run of equal ids is a sequence of its own.
+        return_residual: Also returns the scores' logsumexp, `[..., queries, heads]`.
+        out_format: A `Format`, a dtype, or None for the dtype of the first float argument, else
+            bfloat16.
+        implementation: As for `quantize`.
+    """
+    layout = "[batch, length, heads, head_dim]"
+    query, key, value = (
+        operand(name, x, 3, layout)
+        for name, x in (("query", query), ("key", key), ("value", value))
+    )
+    *batch, queries, heads, head_dim = query.shape
+    keys, key_heads = key.shape[-3:-1]
+    checks.shape("key", key.shape, (*batch, keys, key_heads, head_dim), "to match the query")
+    checks.shape("value", value.shape, key.shape, "that of the key")
+    if heads == 0 or key_heads == 0 or heads % key_heads:
+        raise ValueError(f"key must have a divisor of the query's {heads} heads, got {key_heads}")
+    dtype = first_float_dtype(query, key, value)
+    for name, x in (("key", key), ("value", value)):
+        if not isinstance(x, QArray):
+            checks.dtype(name, x.dtype, [dtype])
+
+    visible = visibility(
+        (*batch, heads, queries, keys),
+        bias=bias,
+        bias_name="bias",
+        mask=mask,
+        query_lengths=checks.lengths("query_seq_lengths", query_seq_lengths, tuple(batch)),
+        key_lengths=checks.lengths("key_value_seq_lengths", key_value_seq_lengths, tuple(batch)),
+        segment_ids=segment_ids,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+    )
+    default = first_float_dtype(query, key, value, visible.bias)
+    outputs = DotProductAttention(
+        visible,
+        result_format("out_format", out_format, query.shape, default),
+        softmax_scale(scale, head_dim),
+        query,
+        key,
+        value,
+        checks.flag("return_residual", return_residual),
+    ).bind(implementation)
+    if not return_residual:
+        return outputs["out"]
+    return outputs["out"], cast(jax.Array, outputs["logsumexp"]).astype(dtype)

@@ -1,0 +1,127 @@
+"""The reference and the kernel's limits and launch, for both attention ops."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern import checks, codec
+from jaxkern.checks import Shape
+from jaxkern.dispatch import Card
+from jaxkern.extension import custom_call
+from jaxkern.ops import rows
+from jaxkern.ops.quantize import launch_with_scale
+from jaxkern.ops.visibility import Visibility
+from jaxkern.primitive import Op, Outputs
+from jaxkern.pytree import node, static
+from jaxkern.results import Result, ResultFormat
+
+MAX_HEAD_DIM = 128  # kMaxHeadDim in ffi/attention/attention.h
+
+
+def softmax_scale(scale: Any, head_dim: int) -> float:
+    return head_dim**-0.5 if scale is None else checks.number("scale", scale)
+
+
+def _finite(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` with zeros for NaN and infinity, and `[..., heads, length]`, true where it had one."""
+    finite = jnp.isfinite(x)
+    return jnp.where(finite, x, 0), ~finite.all(axis=-1).swapaxes(-1, -2)
+
+
+@node
+class AttentionOp(Op):
+    visible: Visibility
+    out: ResultFormat
+    scale: float = static()
+
+    broadcasting = (*Op.broadcasting, "bias", "mask")
+
+    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> dict[str, jax.Array]:
+        """The reference, on `[..., length, heads, head_dim]` arrays of one float dtype."""
+        visible = self.visible
+        group = query.shape[-2] // key.shape[-2]
+        key, value = (jnp.repeat(x, group, axis=-2) for x in (key, value))
+
+        poison = None
+        if any(
+            x is not None for x in (visible.query_lengths, visible.key_lengths, visible.segment_ids)
+        ):
+            # A weight of 0 does not stop a NaN. So each one leaves the products, and comes back as
+            # a score, where it can be hidden from the other sequences.
+            (query, bad_query), (key, bad_key), (value, bad_value) = map(
+                _finite, (query, key, value)
+            )
+            poison = bad_query[..., :, None] | (bad_key | bad_value)[..., None, :]
+
+        scores = self.scale * jnp.einsum(
+            "...qhd,...khd->...hqk", query, key, preferred_element_type=jnp.float32
+        )
+        if visible.bias is not None:
+            scores += codec.decode(visible.bias)
+        if poison is not None:
+            scores += jnp.where(poison, jnp.nan, 0.0).astype(jnp.float32)
+        allowed = visible.allowed(query.shape[-3], key.shape[-3])
+        if allowed is not None:
+            scores = jnp.where(allowed, scores, -jnp.inf)
+
+        largest = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=-jnp.inf)
+        blind = largest == -jnp.inf
+        weights = jnp.exp(scores - jnp.where(blind, 0, largest))
+        total = jnp.where(blind, 1, weights.sum(axis=-1, keepdims=True))
+        weights /= total
+        if poison is not None and allowed is not None:
+            weights = jnp.where(allowed, weights, 0)
+        out = jnp.einsum(
+            "...hqk,...khd->...qhd",
+            weights.astype(value.dtype),
+            value,
+            preferred_element_type=jnp.float32,
+        )
+        logsumexp = (largest + jnp.log(total))[..., 0].swapaxes(-1, -2)
+        return {"out": out, "logsumexp": jax.lax.stop_gradient(logsumexp)}
+
+    def shape_obstacle(self, dtype: Any, query: Shape) -> str | None:
+        if dtype == checks.F32:
+            return "the inputs are float32, and the kernel needs 16-bit floats"
+        if query[-1] % 8 or query[-1] > MAX_HEAD_DIM:
+            return f"head_dim is {query[-1]}, and must be a multiple of 8 up to {MAX_HEAD_DIM}"
+        if math.prod(query[:-1]) > rows.MAX_EXTENT:
+            return "there are more than 2**30 queries over all heads"
+        if self.visible.segment_ids is not None:
+            return "the kernel does not take segment_ids"
+        return None
+
+    def launch_kernel(
+        self, operands: dict[str, jax.Array], batch: Shape, dtype: Any, card: Card
+    ) -> Outputs:
+        visible, results = self.visible, self.results()
+
+        def whole_batch(x: jax.Array | None) -> jax.Array | None:
+            """The kernel sees one batch axis, which an array either spans or broadcasts along."""
+            if x is None or math.prod(x.shape[:-3]) == 1:
+                return x
+            return jnp.broadcast_to(x, batch + x.shape[-3:])
+
+        def attention(out: ResultFormat) -> Outputs:
+            return custom_call(
+                self.name,
+                {
+                    **operands,
+                    "bias": whole_batch(visible.bias),
+                    "mask": whole_batch(visible.mask),
+                    "query_lengths": visible.query_lengths,
+                    "key_lengths": visible.key_lengths,
+                },
+                results | {"out": Result(results["out"].shape, out)},
+                scale=self.scale,
+                window_left=_limit(visible.window_left),
+                window_right=_limit(visible.window_right),
+            )
+
+        return launch_with_scale(attention, self.out, dtype, None, card)
+
+
+def _limit(window: int | None) -> int:
+    return rows.MAX_EXTENT if window is None else window

@@ -1,0 +1,87 @@
+"""The embedding lookup."""
+
+from collections.abc import Hashable
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkern import checks, codec
+from jaxkern.dispatch import Card
+from jaxkern.extension import custom_call
+from jaxkern.ops import rows
+from jaxkern.primitive import Op, Outputs
+from jaxkern.pytree import node
+from jaxkern.qarray import Operand, QArray, operand
+from jaxkern.results import Result, ResultFormat, first_float_dtype
+
+
+@node
+class EmbeddingLookup(Op):
+    ids: jax.Array
+    table: Operand
+    offset: jax.Array | None
+    out: ResultFormat
+
+    name = "embedding_lookup"
+    batched = ("ids",)
+
+    def results(self) -> dict[str, Result]:
+        return {"out": Result((*self.ids.shape, self.table.shape[1]), self.out)}
+
+    def reference(self) -> dict[str, jax.Array]:
+        offset = 0 if self.offset is None else self.offset
+        # The difference may wrap in int32, but not in uint32 once it is known not to be negative.
+        row = (self.ids - offset).astype(jnp.uint32)
+        present = (self.ids >= offset) & (row < self.table.shape[0])
+        row = jnp.where(present, row, 0)
+        if isinstance(self.table, QArray):
+            values = codec.decode(jax.tree.map(lambda leaf: leaf[row], self.table.broadcast()))
+        else:
+            values = codec.decode(self.table)[row]  # So that the gradient adds up in float32.
+        return {"out": jnp.where(present[..., None], values, 0)}
+
+    def obstacle(self, card: Card) -> str | None:
+        return rows.format_obstacle(table=self.table, **self.results())
+
+    def launch(self, card: Card) -> Outputs:
+        operands = {"table": self.table, "ids": self.ids, "offset": self.offset}
+        return custom_call(self.name, operands, self.results())
+
+
+def embedding_lookup(
+    table: ArrayLike | QArray,
+    ids: ArrayLike,
+    *,
+    offset: ArrayLike = 0,
+    dtype: DTypeLike | None = None,
+    axis_name: Hashable | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Returns row `ids - offset` of `table`, or zeros where the table has no such row.
+
+    Args:
+        table: `[rows, width]`, a float array or a QArray.
+        ids: Integers of any shape. The result is `[*ids.shape, width]`.
+        offset: The id of the table's first row. It may be traced.
+        dtype: The result's. By default the table's, or bfloat16 for a QArray.
+        axis_name: Inside `shard_map`, the mesh axis over which the rows are split. Each shard adds
+            its own offset, and the results are summed.
+        implementation: As for `quantize`.
+    """
+    table = operand("table", table, 2, "[rows, width]")
+    if table.ndim != 2 or table.shape[0] == 0:
+        raise ValueError(f"table must be [rows, width] with at least one row, got {table.shape}")
+    dtype = first_float_dtype(table) if dtype is None else dtype
+    out = ResultFormat(checks.dtype("dtype", dtype, checks.FLOATS))
+
+    start = None
+    if axis_name is not None or not (isinstance(offset, int) and offset == 0):
+        start = checks.integers("offset", offset)
+        checks.shape("offset", start.shape, (), "a scalar")
+        if axis_name is not None:
+            start += jax.lax.axis_index(axis_name) * table.shape[0]
+    op = EmbeddingLookup(checks.integers("ids", ids), table, start, out)
+    values = cast(jax.Array, op.bind(implementation)["out"])
+    return values if axis_name is None else jax.lax.psum(values, axis_name)

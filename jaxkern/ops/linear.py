@@ -1,0 +1,209 @@
+"""Matmuls."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkern import checks, codec
+from jaxkern.dispatch import Card
+from jaxkern.extension import custom_call
+from jaxkern.ops import rows, tiling
+from jaxkern.ops.norm import skip_layer_norm
+from jaxkern.ops.quantize import launch_with_scale
+from jaxkern.primitive import Op, Outputs
+from jaxkern.pytree import node, static
+from jaxkern.qarray import Operand, QArray, operand
+from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu_erf": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+_EXACT_INT8_DEPTH = 2**17 - 1  # The most products of 128 * 128 that int32 can add up.
+
+
+def _factored(x: Operand) -> tuple[jax.Array, jax.Array | None]:
+    """Values, and the scale of each row if it can be applied after the product."""
+    if not isinstance(x, QArray):
+        return x, None
+    if x.offset is None and x.scale.shape[-1] == 1:
+        return x.qvalue, x.scale
+    return codec.decode(x), None
+
+
+def _product(x: Operand, weight: Operand) -> jax.Array:
+    """`x @ weight.T` in float32, with no rounding of the operands."""
+    (left, row_scale), (right, column_scale) = _factored(x), _factored(weight)
+    floats = {values.dtype for values in (left, right) if values.dtype in checks.FLOATS}
+    if left.dtype == right.dtype == checks.INT8 and x.shape[-1] <= _EXACT_INT8_DEPTH:
+        dtype, accumulator = checks.INT8, jnp.dtype(jnp.int32)
+    elif len(floats) == 2:
+        dtype = accumulator = checks.F32
+    else:  # Every code is exact in every float dtype.
+        dtype, accumulator = next(iter(floats), checks.BF16), checks.F32
+    product = jnp.einsum(
+        "...k,nk->...n", left.astype(dtype), right.astype(dtype), preferred_element_type=accumulator
+    ).astype(jnp.float32)
+    if row_scale is not None:
+        product *= row_scale
+    return product if column_scale is None else product * column_scale[:, 0]
+
+
+@node
+class Linear(Op):
+    x: Operand
+    weight: Operand
+    bias: jax.Array | None
+    lengths: jax.Array | None
+    out: ResultFormat
+    activation: str | None = static()
+    fast_accumulation: bool = static()
+
+    name = "linear"
+    batched = ("x", "lengths")
+
+    def results(self) -> dict[str, Result]:
+        return {"out": Result((*self.x.shape[:-1], self.weight.shape[0]), self.out)}
+
+    def reference(self) -> dict[str, jax.Array]:
+        out = _product(rows.without_padding(self.x, self.lengths), self.weight)
+        if self.bias is not None:
+            out += codec.decode(self.bias)
+        return {"out": ACTIVATIONS[self.activation](out) if self.activation else out}
+
+    def obstacle(self, card: Card) -> str | None:
+        if card.capability != (9, 0):
+            return f"the matmul kernel needs Hopper, and the card has {card}"
+        if found := rows.format_obstacle(x=self.x, weight=self.weight, **self.results()):
+            return found
+        if self.x.dtype != self.weight.dtype or self.x.dtype == checks.F32:
+            return (
+                f"x is {self.x.dtype} and weight is {self.weight.dtype}, and the kernel needs "
+                "the same 16-bit or 8-bit dtype for both"
+            )
+        columns, depth = self.weight.shape
+        written = checks.BF16 if self.out.measured else self.out.dtype
+        for side, size, dtype in (("input", depth, self.x.dtype), ("output", columns, written)):
+            if size * dtype.itemsize % 16 or size * dtype.itemsize > rows.MAX_EXTENT:
+                multiple = 16 // dtype.itemsize
+                return (
+                    f"the {side} width is {size}, and in {dtype} must be a multiple of {multiple}"
+                )
+        if self.x.dtype == checks.INT8 and depth > _EXACT_INT8_DEPTH:
+            return f"{depth} int8 products could overflow the kernel's int32 sums"
+        return None
+
+    def launch(self, card: Card) -> Outputs:
+        shape = self.results()["out"].shape
+        promotes = self.x.dtype == checks.FP8 and not self.fast_accumulation
+
+        def matmul(out: ResultFormat) -> Outputs:
+            return custom_call(
+                self.name,
+                {"x": self.x, "weight": self.weight, "bias": self.bias, "lengths": self.lengths},
+                {"out": Result(shape, out)},
+                activation=self.activation or "",
+                fast_accumulation=self.fast_accumulation,
+                **tiling.choose(math.prod(shape[:-1]), shape[-1], promotes, card)._asdict(),
+            )
+
+        return launch_with_scale(matmul, self.out, checks.BF16, self.lengths, card)
+
+
+def linear(
+    x: ArrayLike | QArray,
+    weight: ArrayLike | QArray,
+    bias: ArrayLike | None = None,
+    *,
+    activation: str | None = None,
+    out_format: Any = None,
+    fast_accumulation: bool = False,
+    lengths: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """Returns `activation(x @ weight.T + bias)` of the dequantized operands.
+
+    Args:
+        x: `[..., in]`, a float array or a QArray. A float one is never quantized here.
+        weight: `[out, in]`, likewise.
+        bias: `[out]`.
+        activation: "gelu_erf", "gelu_tanh", "relu", "silu" or None.
+        out_format: A `Format`, a dtype, or None for the dtype of the first float argument, else
+            bfloat16.
+        fast_accumulation: Leaves float8 sums in Hopper's accumulator, which drops low bits.
+        lengths, implementation: As for `quantize`.
+    """
+    x = operand("x", x, 1, "[..., in]")
+    weight = operand("weight", weight, 2, "[out, in]")
+    if weight.shape[1:] != x.shape[-1:] or weight.shape[0] == 0:
+        raise ValueError(
+            f"weight must be [out, {x.shape[-1]}] for an x of shape {x.shape}, got {weight.shape}"
+        )
+    bias = checks.vector("bias", bias, weight.shape[0])
+    checks.one_of("activation", activation, (*ACTIVATIONS, None))
+    shape = (*x.shape[:-1], weight.shape[0])
+    op = Linear(
+        x,
+        weight,
+        bias,
+        rows.row_lengths(lengths, x.shape),
+        result_format("out_format", out_format, shape, first_float_dtype(x, weight, bias)),
+        activation,
+        checks.flag("fast_accumulation", fast_accumulation),
+    )
+    return op.bind(implementation)["out"]
+
+
+def linear_skip_layer_norm(
+    x: ArrayLike | QArray,
+    weight: ArrayLike | QArray,
+    skip: ArrayLike | QArray | None,
+    gamma: ArrayLike,
+    beta: ArrayLike | None = None,
+    *,
+    bias: ArrayLike | None = None,
+    epsilon: float = 1e-5,
+    rms: bool = False,
+    post_norm: bool = False,
+    out_format: Any = None,
+    residual_format: Any = None,
+    fast_accumulation: bool = False,
+    lengths: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> tuple[Any, Any]:
+    """`skip_layer_norm` of the unrounded `x @ weight.T`. An unset format follows `skip`.
+
+    It runs as `linear`, with a float32 result, and then `skip_layer_norm`.
+    """
+    x, weight = operand("x", x, 1, "[..., in]"), operand("weight", weight, 2, "[out, in]")
+    skip = None if skip is None else operand("skip", skip)
+    default = first_float_dtype(skip, x, weight, checks.floats("gamma", gamma))
+    product = linear(
+        x,
+        weight,
+        bias,
+        out_format=jnp.float32,
+        fast_accumulation=fast_accumulation,
+        lengths=lengths,
+        implementation=implementation,
+    )
+    return skip_layer_norm(
+        product,
+        skip,
+        gamma,
+        beta,
+        epsilon=epsilon,
+        rms=rms,
+        post_norm=post_norm,
+        out_format=default if out_format is None else out_format,
+        residual_format=default if residual_format is None else residual_format,
+        lengths=lengths,
+        implementation=implementation,
+    )

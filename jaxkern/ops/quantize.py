@@ -1,0 +1,138 @@
+"""Quantizing and dequantizing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkern import checks, codec
+from jaxkern.dispatch import Card
+from jaxkern.extension import custom_call
+from jaxkern.formats import Format, as_format
+from jaxkern.ops import rows
+from jaxkern.primitive import Op, Outputs
+from jaxkern.pytree import node, unchecked
+from jaxkern.qarray import Operand, QArray, operand
+from jaxkern.results import Result, ResultFormat, result_format
+
+
+@node
+class _Convert(Op):
+    x: Operand
+    lengths: jax.Array | None
+    out: ResultFormat
+
+    batched = ("x", "lengths")
+
+    def results(self) -> dict[str, Result]:
+        return {"out": Result(self.x.shape, self.out)}
+
+    def reference(self) -> dict[str, jax.Array]:
+        return {"out": codec.decode(self.x)}
+
+    def obstacle(self, card: Card) -> str | None:
+        return rows.format_obstacle(x=self.x, **self.results())
+
+    def launch(self, card: Card) -> Outputs:
+        return custom_call(self.name, {"x": self.x, "lengths": self.lengths}, self.results())
+
+
+@node
+class Quantize(_Convert):
+    name = "quantize"
+
+
+@node
+class Dequantize(_Convert):
+    name = "dequantize"
+
+
+def launch_with_scale(
+    launch: Callable[[ResultFormat], Outputs],
+    out: ResultFormat,
+    through: Any,
+    lengths: jax.Array | None,
+    card: Card,
+) -> Outputs:
+    """For a kernel that never sees a whole row: a measured scale takes a second kernel.
+
+    The values pass from one to the other in the dtype `through`.
+    """
+    if not out.measured:
+        return launch(out)
+    outputs = launch(ResultFormat(through))
+    return outputs | Quantize(outputs["out"], lengths, out).launch(card)
+
+
+def quantize(
+    x: ArrayLike,
+    fmt: Format | DTypeLike,
+    *,
+    lengths: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> QArray:
+    """Rounds floats to codes, half to even.
+
+    Args:
+        x: `[..., width]`.
+        fmt: A `Format`. A bare dtype stands for a measured, symmetric scale for each row.
+        lengths: `x.shape[:-2]`: how many leading rows of each matrix are real. The others are
+            skipped and hold arbitrary values.
+        implementation: "cuda", "xla", or None for the kernel wherever there is one.
+
+    >>> quantize(jnp.ones((4, 64)), jnp.int8)
+    QArray(int8[4, 64], scale=[4, 1])
+    """
+    x = checks.floats("x", x)
+    checks.rank("x", x.shape, 1, "[..., width]")
+    out = result_format("fmt", as_format("fmt", fmt), x.shape, x.dtype)
+    op = Quantize(x, rows.row_lengths(lengths, x.shape), out)
+    return cast(QArray, op.bind(implementation)["out"])
+
+
+def dequantize(
+    q: QArray, dtype: DTypeLike = jnp.float32, *, implementation: str | None = None
+) -> jax.Array:
+    """Returns `qvalue * scale + offset`, computed in float32 and rounded to `dtype`."""
+    if not isinstance(q, QArray):
+        raise TypeError(f"q must be a QArray, got {type(q).__name__}")
+    out = ResultFormat(checks.dtype("dtype", dtype, checks.FLOATS))
+    return cast(jax.Array, Dequantize(operand("q", q), None, out).bind(implementation)["out"])
+
+
+def fake_quantize(
+    x: ArrayLike, fmt: Format | DTypeLike, *, implementation: str | None = None
+) -> jax.Array:
+    """`dequantize(quantize(x, fmt))` in the dtype of `x`, with a straight-through gradient.
+
+    The gradient is zero where a static scale clamps.
+    """
+    x = checks.floats("x", x)
+    checks.rank("x", x.shape, 1, "[..., width]")
+    fmt = cast(Format, result_format("fmt", as_format("fmt", fmt), x.shape, x.dtype).quantized)
+    values = x if fmt.premultiply is None else codec.decode(x) * codec.decode(fmt.premultiply)
+    plain = unchecked(Format, **vars(fmt) | {"premultiply": None})
+    return _straight_through(implementation, values, plain).astype(x.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _straight_through(implementation: str | None, x: jax.Array, fmt: Format) -> jax.Array:
+    q = quantize(x, fmt, implementation=implementation)
+    return dequantize(q, x.dtype, implementation=implementation)
+
+
+@_straight_through.defjvp
+def _straight_through_jvp(
+    implementation: str | None, primals: tuple[jax.Array, Format], tangents: tuple[jax.Array, Any]
+) -> tuple[jax.Array, jax.Array]:
+    (x, fmt), (tangent, _) = primals, tangents
+    if fmt.scale is not None:
+        codes = codec.decode(x) / codec.spread(
+            jnp.atleast_1d(fmt.scale), fmt.group_size, x.shape[-1]
+        )
+        lowest, highest = codec.code_range(fmt)
+        tangent = jnp.where((codes < lowest) | (codes > highest), 0, tangent)
+    return _straight_through(implementation, x, fmt), tangent

@@ -1,0 +1,100 @@
+"""Which keys a query sees and how strongly: the arguments that both attention ops share."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern import checks
+from jaxkern.checks import Shape
+from jaxkern.ops import rows
+from jaxkern.pytree import node, static
+
+_SCORES = "[batch, heads, query, key]"
+
+
+@node
+class Visibility:
+    bias: jax.Array | None  # This and `mask` are at the rank of [..., heads, query, key].
+    mask: jax.Array | None
+    query_lengths: jax.Array | None
+    key_lengths: jax.Array | None
+    segment_ids: jax.Array | None
+    # Query q sees keys q - window_left to q + window_right. None is no limit.
+    window_left: int | None = static()
+    window_right: int | None = static()
+
+    def allowed(self, queries: int, keys: int) -> jax.Array | None:
+        """Booleans that broadcast to `[..., heads, query, key]`, or None if all are allowed."""
+        terms = [] if self.mask is None else [self.mask]
+        ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
+        if self.window_left is not None:
+            terms.append(-ahead <= self.window_left)
+        if self.window_right is not None:
+            terms.append(ahead <= self.window_right)
+        if self.query_lengths is not None:
+            terms.append(rows.is_real(self.query_lengths, queries)[..., None, :, None])
+        if self.key_lengths is not None:
+            terms.append(rows.is_real(self.key_lengths, keys)[..., None, None, :])
+        if (ids := self.segment_ids) is not None:
+            runs = jnp.cumsum(ids != jnp.roll(ids, 1, axis=-1), axis=-1)
+            terms.append(runs[..., None, :, None] == runs[..., None, None, :])
+        return functools.reduce(operator.and_, terms) if terms else None
+
+
+def _over_scores(name: str, value: jax.Array, scores: Shape) -> jax.Array:
+    return value.reshape(checks.broadcasts(name, value.shape, scores, _SCORES))
+
+
+def require_all_dimensions(name: str, value: Any, scores: Shape) -> None:
+    """With fewer, a tokenizer's `[batch, length]` mask could pass as `[query, key]`."""
+    if value is None:
+        return
+    shape = checks.array(name, value).shape
+    if len(shape) < min(len(scores), 4):
+        raise ValueError(
+            f"{name} must have the dimensions [batch, heads, query, key], got {shape}; "
+            "index one of shape [batch, length] with [:, None, None, :]"
+        )
+    checks.broadcasts(name, shape, scores, _SCORES)
+
+
+def _window(size: Any) -> tuple[int | None, int | None]:
+    if size is None:
+        return None, None
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"local_window_size must be an int or (left, right), got {size!r}")
+    left, right = (min(checks.whole("local_window_size", n, 0), rows.MAX_EXTENT) for n in sides)
+    return left, right
+
+
+def visibility(
+    scores: Shape,
+    *,
+    bias: Any,
+    bias_name: str,
+    mask: Any,
+    query_lengths: jax.Array | None,
+    key_lengths: jax.Array | None,
+    segment_ids: Any,
+    is_causal: bool,
+    local_window_size: Any = None,
+) -> Visibility:
+    """Checks the arguments against scores of shape `[..., heads, query, key]`."""
+    *batch, _, queries, keys = scores
+    if bias is not None:
+        bias = _over_scores(bias_name, checks.floats(bias_name, bias), scores)
+    if mask is not None:
+        mask = _over_scores("mask", checks.array("mask", mask), scores)
+        checks.dtype("mask", mask.dtype, [jnp.dtype(bool)])
+    if segment_ids is not None:
+        if queries != keys:
+            raise ValueError(f"segment_ids needs as many keys as queries, got {keys} and {queries}")
+        segment_ids = checks.integers("segment_ids", segment_ids)
+        checks.shape("segment_ids", segment_ids.shape, (*batch, queries), "[batch, length]")
+    left, right = _window(local_window_size)
+    right = 0 if checks.flag("is_causal", is_causal) else right
+    return Visibility(bias, mask, query_lengths, key_lengths, segment_ids, left, right)

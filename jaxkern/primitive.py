@@ -1,0 +1,217 @@
+"""Turns the description of an op into a JAX primitive with all of its rules."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jaxkern import checks, dispatch
+from jaxkern.qarray import Operand, QArray
+from jaxkern.results import Result
+
+Outputs = dict[str, Operand]
+
+
+class Op:
+    """One call of an op. A subclass is a pytree `node` whose fields are the checked arguments.
+
+    The shape rule and `obstacle` see abstract values in place of the arrays.
+    """
+
+    name: ClassVar[str]
+    # The fields whose leading dimensions are the batch. Results are sharded like the first.
+    batched: ClassVar[tuple[str, ...]]
+    # The names of the leaves in them that may have size 1 in a batch dimension.
+    broadcasting: ClassVar[tuple[str, ...]] = ("scale", "offset")
+    primitive: ClassVar[Primitive]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            cls.primitive = _define(cls.name)
+
+    def results(self) -> dict[str, Result]:
+        """The shape rule."""
+        raise NotImplementedError
+
+    def reference(self) -> dict[str, jax.Array]:
+        """The definition and the fallback: each result before it is rounded to its format."""
+        raise NotImplementedError
+
+    def obstacle(self, card: dispatch.Card) -> str | None:
+        """Why no kernel can run this call on `card`, or None if one can."""
+        raise NotImplementedError
+
+    def launch(self, card: dispatch.Card) -> Outputs:
+        """Traces the custom calls."""
+        raise NotImplementedError
+
+    def bind(self, implementation: str | None) -> Outputs:
+        checks.one_of("implementation", implementation, dispatch.IMPLEMENTATIONS)
+        leaves, tree = jax.tree.flatten(self)
+        call = Call(tree, implementation, jax.config.jax_default_matmul_precision)
+        outputs = self.primitive.bind(*_vary_together(leaves), call=call)
+        return jax.tree.unflatten(jax.tree.structure(_abstract_results(self)), outputs)
+
+
+class Call(NamedTuple):
+    """The one parameter of every primitive."""
+
+    tree: Any
+    implementation: str | None
+    precision: str | None  # The setting at trace time, which may be over when lowering starts.
+
+    def op(self, leaves: Sequence[Any]) -> Op:
+        return self.tree.unflatten(leaves)
+
+    def fallback(self, *leaves: jax.Array) -> list[jax.Array]:
+        op = self.op(leaves)
+        with jax.default_matmul_precision(self.precision):
+            values = op.reference()
+        return jax.tree.leaves(
+            {name: result.format.encode(values[name]) for name, result in op.results().items()}
+        )
+
+    def __repr__(self) -> str:
+        return f"Call(implementation={self.implementation!r})"
+
+
+def _define(name: str) -> Primitive:
+    primitive = Primitive(f"jaxkern_{name}")
+    primitive.multiple_results = True
+    compiled = jax.jit(
+        lambda *leaves, call: primitive.bind(*leaves, call=call), static_argnames="call"
+    )
+
+    def eager(*leaves: jax.Array, call: Call) -> Any:
+        with jax.disable_jit(False):
+            return compiled(*leaves, call=call)
+
+    primitive.def_impl(eager)
+    primitive.def_abstract_eval(_abstract_eval)
+    mlir.register_lowering(primitive, functools.partial(_lower, False))
+    mlir.register_lowering(primitive, functools.partial(_lower, True), platform="cuda")
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
+    return primitive
+
+
+def _vary_together(leaves: list[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, casts all operands to the same varying axes."""
+    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
+    union = frozenset().union(*varying)
+    return [
+        leaf if own == union else jax.lax.pcast(leaf, tuple(sorted(union - own)), to="varying")
+        for leaf, own in zip(leaves, varying, strict=True)
+    ]
+
+
+def _abstract_results(op: Op) -> dict[str, Any]:
+    return {name: result.abstract() for name, result in op.results().items()}
+
+
+def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
+    op = call.op(avals)
+    lead = jax.tree.leaves(getattr(op, op.batched[0]))[0]
+
+    def like_lead(result: jax.ShapeDtypeStruct) -> Any:
+        shared = zip(lead.sharding.spec, lead.shape, result.shape, strict=False)
+        spec = PartitionSpec(*(axis if old == new else None for axis, old, new in shared))
+        sharding = lead.sharding.update(spec=spec)
+        return lead.update(
+            shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
+        )
+
+    return [like_lead(result) for result in jax.tree.leaves(_abstract_results(op))]
+
+
+def _lower(for_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
+    op = call.op(context.avals_in)
+    others = [platform for platform in context.module_context.platforms if platform != "cuda"]
+    reason = dispatch.why_fallback(op, call.implementation, "cuda" if for_cuda else others[0])
+    if reason and call.implementation == "cuda":
+        raise ValueError(f'{op.name} cannot run with implementation="cuda": {reason}')
+
+    def kernel(*leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(call.op(leaves).launch(dispatch.target_card()))
+
+    # The shape rule has settled the shardings, so the body is traced without them.
+    plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        rule = mlir.lower_fun(call.fallback if reason else kernel)
+        return rule(context.replace(avals_in=plain), *operands)
+
+
+def _paths(op: Op) -> list[list[str]]:
+    """For each leaf, the names that lead to it."""
+    paths = (path for path, _ in jax.tree.leaves_with_path(op))
+    return [jax.tree_util.keystr(path, simple=True, separator=".").split(".") for path in paths]
+
+
+def _batch(
+    primitive: Primitive, axis: Any, leaves: Sequence[jax.Array], dims: Sequence[Any], *, call: Call
+) -> tuple[list[jax.Array], list[int | None]]:
+    def bind(*operands: jax.Array) -> list[jax.Array]:
+        return primitive.bind(*operands, call=call)
+
+    if all(dim is None for dim in dims):
+        outputs = bind(*leaves)
+        return outputs, [None] * len(outputs)
+
+    op = call.op(leaves)
+    paths = _paths(op)
+    if any(dim is not None and p[0] not in op.batched for p, dim in zip(paths, dims, strict=True)):
+        outputs = _loop(bind, leaves, dims)
+        return outputs, [0] * len(outputs)
+
+    def to_front(path: list[str], leaf: jax.Array, dim: int | None) -> jax.Array:
+        if path[0] not in op.batched:
+            return leaf
+        if dim is None and path[-1] in op.broadcasting:
+            return leaf[None]
+        return batching.bdim_at_front(leaf, dim, axis.size, axis.explicit_mesh_axis)
+
+    outputs = bind(*map(to_front, paths, leaves, dims))
+    # A static scale is the same for the whole batch.
+    out_dims = [0 if output.shape[0] == axis.size else None for output in outputs]
+    return [o[0] if dim is None else o for o, dim in zip(outputs, out_dims, strict=True)], out_dims
+
+
+def _loop(
+    bind: Callable[..., list[jax.Array]], leaves: Sequence[jax.Array], dims: Sequence[int | None]
+) -> list[jax.Array]:
+    """One call for each example, since a kernel takes a single set of weights."""
+    mapped = {i: jnp.moveaxis(leaves[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
+    return jax.lax.map(lambda one: bind(*_replaced(leaves, one)), mapped)
+
+
+def _replaced(leaves: Sequence[jax.Array], new: dict[int, jax.Array]) -> list[jax.Array]:
+    return [new.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+
+def _jvp(
+    primitive: Primitive, leaves: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
+) -> tuple[list[jax.Array], list[Any]]:
+    op = call.op(leaves)
+    moving = {
+        i: tangent
+        for i, (path, tangent) in enumerate(zip(_paths(op), tangents, strict=True))
+        if not isinstance(tangent, ad.Zero)
+        and tangent.dtype != jax.dtypes.float0
+        and not isinstance(getattr(op, path[0]), QArray)
+    }
+    if moving and any(result.format.quantized for result in op.results().values()):
+        raise TypeError(
+            f"{op.name} has a quantized result, which cannot be differentiated. Keep the result "
+            "in a float dtype and round it with jaxkern.fake_quantize."
+        )
+    outputs = primitive.bind(*leaves, call=call)
+    if not moving:
+        return outputs, [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
+    primals = {i: leaves[i] for i in moving}
+    _, derivatives = jax.jvp(lambda x: call.fallback(*_replaced(leaves, x)), [primals], [moving])
+    return outputs, derivatives
