@@ -1,0 +1,39 @@
+"""Times jaxkern beside the best plain JAX, in the same run."""
+
+import argparse
+
+import jax
+
+from benchmarks import attention, embedding, harness, linear, models, norm, quantize
+from jaxkern import table
+
+OPS = {
+    "quantize": quantize,
+    "norm": norm,
+    "embedding": embedding,
+    "linear": linear,
+    "attention": attention,
+}
+
+
+def main() -> None:
+    # Models come first, because the profiler that times ops slows down every later launch.
+    groups = ["models", *OPS]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
+    chosen = parser.parse_args().groups or groups
+    if unknown := set(chosen) - set(groups):
+        parser.error(f"there is no group {unknown.pop()!r}; choose from {', '.join(groups)}")
+
+    print(f"{jax.devices()[0].device_kind}, with JAX {jax.__version__}\n", flush=True)
+    if "models" in chosen:
+        for report in models.reports():
+            print(report, end="\n\n", flush=True)
+    for name, module in OPS.items():
+        if name in chosen:
+            rows = [harness.run(case) for case in module.cases()]
+            print(table.as_text(harness.HEADER, rows), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+import functools
+import os
+
+# Several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+from jaxkern import dispatch, extension
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "float32")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-kernels", action="store_true", help="fail unless the CUDA extension loads"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-kernels") and extension.module is None:
+        raise pytest.UsageError(extension.absence)
+
+
+@pytest.fixture
+def kernels():
+    """For tests that need the extension, but no GPU."""
+    if extension.module is None:
+        pytest.skip(extension.absence)
+
+
+@pytest.fixture
+def gpu(kernels):
+    if dispatch.local_card() is None:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(params=["xla", "cuda"])
+def run(request):
+    """`run(f, *args, **kwargs)` calls `f` with each implementation in turn.
+
+    Without a GPU, the first "cuda" call is lowered to its kernels and the test is then skipped.
+    """
+    implementation = request.param
+    if implementation == "cuda":
+        request.getfixturevalue("kernels")
+
+    def call(f, *args, **kwargs):
+        bound = functools.partial(f, *args, **kwargs, implementation=implementation)
+        if implementation == "xla":
+            return bound()
+        card = dispatch.local_card()
+        if card is None:
+            jax.jit(bound).trace().lower(lowering_platforms=("cuda",))
+            pytest.skip("lowered for CUDA; running it needs an NVIDIA GPU")
+        try:
+            return bound()
+        except ValueError as error:
+            if card.capability != dispatch.HOPPER.capability and "needs Hopper" in str(error):
+                pytest.skip(str(error))
+            raise
+
+    return call

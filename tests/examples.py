@@ -1,0 +1,75 @@
+"""One call of each op, for the tests that hold for all of them. A new op adds a line."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import jaxkern as jk
+from tests.oracles import FP8, normal, stored
+
+BATCH = 4
+
+
+@dataclasses.dataclass(eq=False)
+class Example:
+    op: Callable
+    batched: dict  # Arguments whose first axis is the batch.
+    shared: dict
+    options: dict
+    handlers: list[str]  # The custom calls that it lowers to.
+
+    def __call__(self, batched, shared, implementation=None):
+        return self.op(**batched, **shared, **self.options, implementation=implementation)
+
+
+def examples(kind="bf16", codes="fp8"):
+    """`kind` is that of the floats, and `codes` that of the operands that may be quantized."""
+
+    def make(name, *shape, kind=kind):
+        return stored(normal(name, *shape, deviation=0.25), kind)
+
+    x, q = make("x", BATCH, 6, 64), make("q", BATCH, 6, 64, kind=codes)
+    norm = {"gamma": make("gamma", 64), "beta": make("beta", 64)}
+    weight = {"weight": make("weight", 64, 64, kind=codes), "bias": make("bias", 64)}
+    heads = {name: make(name, BATCH, 6, 2, 32) for name in ("query", "key", "value")}
+    ids = np.arange(BATCH * 6, dtype=np.int32).reshape(BATCH, 6)
+    table = {"table": make("table", 20, 64, kind=codes)}
+    qkv = {"qkv_weight": make("qkv", 192, 64, kind=codes)}
+    masks = {"bias": make("bias", BATCH, 1, 1, 6), "key_value_seq_lengths": np.int32([6, 3, 5, 1])}
+    static = {"fmt": jk.Format(FP8, scale=np.float32(0.01))}
+    return {
+        "quantize": Example(jk.quantize, {"x": x}, {}, {"fmt": FP8}, ["quantize"]),
+        "quantize-static": Example(jk.quantize, {"x": x}, static, {}, ["quantize"]),
+        "dequantize": Example(jk.dequantize, {"q": q}, {}, {}, ["dequantize"]),
+        "layer_norm": Example(jk.layer_norm, {"x": x}, norm, {}, ["skip_layer_norm"]),
+        "skip_layer_norm": Example(
+            jk.skip_layer_norm, {"x": x, "skip": q}, norm, {}, ["skip_layer_norm"]
+        ),
+        "embedding_lookup": Example(
+            jk.embedding_lookup, {"ids": ids}, table, {}, ["embedding_lookup"]
+        ),
+        "linear": Example(jk.linear, {"x": q}, weight, {"activation": "gelu_erf"}, ["linear"]),
+        "linear_skip_layer_norm": Example(
+            jk.linear_skip_layer_norm,
+            {"x": q, "skip": x},
+            weight | norm,
+            {},
+            ["linear", "skip_layer_norm"],
+        ),
+        "dot_product_attention": Example(
+            jk.dot_product_attention, heads | masks, {}, {}, ["dot_product_attention"]
+        ),
+        "multihead_attention": Example(
+            jk.multihead_attention,
+            {"x": q},
+            qkv,
+            {"num_heads": 2},
+            ["linear", "multihead_attention"],
+        ),
+    }
+
+
+with jax.default_device("cpu"):
+    NAMES = list(examples())

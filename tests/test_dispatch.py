@@ -1,0 +1,125 @@
+"""The choice between kernel and fallback, and what each op lowers to. None of it needs a GPU."""
+
+import re
+import subprocess
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jaxkern as jk
+from jaxkern import dispatch, extension
+from tests.examples import NAMES, examples
+from tests.oracles import BF16, INT8
+
+
+def lowered_for_cuda(f, *args):
+    return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.fixture
+def plan_for(monkeypatch, kernels):
+    def choose(card):
+        monkeypatch.setattr(dispatch, "local_card", lambda: card)
+        monkeypatch.setattr(extension.module, "driver_version", lambda: 13000)
+        dispatch._installation_problem.cache_clear()
+
+    yield choose
+    dispatch._installation_problem.cache_clear()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_op_lowers_to_its_custom_call_and_moves_no_data(plan_for, name):
+    plan_for(dispatch.HOPPER)
+    example = examples()[name]
+    text = lowered_for_cuda(example, example.batched, example.shared)
+    assert re.findall(r"custom_call @jaxkern_(\w+)", text) == example.handlers
+    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {"custom_call", "reshape"}
+    steps = jk.explain(example, example.batched, example.shared, platform="cuda")
+    assert [step.implementation for step in steps] == ["cuda"] * len(example.handlers)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_xla_never_lowers_to_a_kernel(name):
+    example = examples()[name]
+    text = lowered_for_cuda(lambda *args: example(*args, "xla"), example.batched, example.shared)
+    assert "@jaxkern" not in re.findall(r"custom_call (@[a-z]+)", text)
+
+
+X = np.ones((2, 4, 2, 32), BF16)
+UNSUPPORTED = {
+    "int4": lambda **kw: jk.quantize(X, jnp.int4, **kw),
+    "asymmetric": lambda **kw: jk.quantize(X, jk.Format(INT8, symmetric=False), **kw),
+    "groups of 8": lambda **kw: jk.layer_norm(
+        X, X[0, 0, 0], out_format=jk.Format(INT8, group_size=8), **kw
+    ),
+    "same 16-bit or 8-bit dtype": lambda **kw: jk.linear(X, np.ones((8, 32), np.float32), **kw),
+    "output width is 3": lambda **kw: jk.linear(X, np.ones((3, 32), BF16), **kw),
+    "head_dim is 26": lambda **kw: jk.dot_product_attention(*[X[..., :26]] * 3, **kw),
+    "segment_ids": lambda **kw: jk.dot_product_attention(
+        X, X, X, segment_ids=np.ones((2, 4), int), **kw
+    ),
+}
+
+
+@pytest.mark.parametrize(("reason", "f"), UNSUPPORTED.items())
+def test_lowering_explain_and_the_error_agree(plan_for, reason, f):
+    plan_for(dispatch.HOPPER)
+    (step,) = jk.explain(f, platform="cuda")
+    assert step.implementation == "xla" and reason in step.reason
+    assert "custom_call @jaxkern" not in lowered_for_cuda(f)
+    with pytest.raises(ValueError, match=re.escape(step.reason)):
+        lowered_for_cuda(lambda: f(implementation="cuda"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [((7, 5), ["xla", "xla"]), ((8, 0), ["xla", "cuda"]), ((12, 0), ["xla", "cuda"])],
+)
+def test_other_cards(plan_for, capability, expected):
+    plan_for(dispatch.Card(capability, 100))
+    example = examples()["multihead_attention"]
+    steps = jk.explain(example, example.batched, example.shared, platform="cuda")
+    assert [step.implementation for step in steps] == expected
+
+
+def test_a_gpu_without_kernels_warns_once(plan_for, monkeypatch):
+    plan_for(dispatch.HOPPER)
+    monkeypatch.setattr(extension, "module", None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for width in (17, 19):
+            lowered_for_cuda(lambda x: jk.quantize(x, INT8), jnp.ones(width))
+    (warning,) = caught
+    assert "JAXKERN_CUDA=ON" in str(warning.message)
+
+
+def test_inputs_on_the_cpu_take_the_fallback():
+    x = jax.device_put(np.full((1, 8), 127, np.float32), jax.devices("cpu")[0])
+    assert_array_equal(jk.quantize(x, INT8).qvalue, x)
+    (step,) = jk.explain(jk.quantize, x, INT8)
+    assert (step.op, step.implementation) == ("quantize", "xla") and "cpu" in step.reason
+    with pytest.raises(ValueError, match="NVIDIA GPU"):
+        jk.quantize(x, INT8, implementation="cuda")
+
+
+def test_explain_looks_inside_control_flow_and_shows_a_table():
+    def f(x):
+        return jax.lax.map(
+            jax.jit(lambda row: jk.fake_quantize(row, INT8, implementation="xla")), x
+        )
+
+    steps = jk.explain(f, jnp.ones((2, 8)))
+    assert [step.op for step in steps] == ["quantize", "dequantize"]
+    assert repr(steps).splitlines()[1].split()[:3] == ["quantize", "1", "xla"]
+    assert "<td>dequantize</td>" in steps._repr_html_()
+
+
+def test_import_starts_no_backend():
+    # This setting is refused once a backend has started.
+    program = "import jaxkern, jax; jax.config.update('jax_num_cpu_devices', 3); print('set')"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set\n"

@@ -1,0 +1,169 @@
+"""Every op under JAX's transformations."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.test_util import check_grads
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxkern as jk
+from tests.examples import BATCH, NAMES, examples
+from tests.oracles import INT8, exact, normal, stored
+
+every_op = pytest.mark.parametrize("name", NAMES)
+
+
+def assert_same(got, expected):
+    """Up to the order of rounding, which may move a bfloat16 result by a step."""
+    got, expected = (
+        jax.tree.leaves(x, lambda x: isinstance(x, jk.QArray)) for x in (got, expected)
+    )
+    for a, b in zip(got, expected, strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        assert_allclose(exact(a), exact(b), rtol=2**-7, atol=1e-3)
+
+
+def stacked(trees, axis=0):
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves, axis), *trees)
+
+
+def reversed_rows(tree):
+    return jax.tree.map(lambda leaf: leaf[::-1] if leaf.ndim else leaf * 2, tree)
+
+
+@every_op
+def test_jit_scan_and_numpy_inputs(run, name):
+    example = examples()[name]
+
+    def scanned(batched, shared, implementation):
+        return jax.lax.map(lambda one: example(one, shared, implementation), stacked([batched] * 2))
+
+    got = run(jax.jit(scanned, static_argnames="implementation"), example.batched, example.shared)
+    eager = run(example, *jax.device_get((example.batched, example.shared)))
+    assert_same(got, stacked([eager] * 2))
+
+
+@every_op
+def test_nested_vmap_over_an_inner_axis(run, name):
+    example = examples()[name]
+    versions = [example.batched, reversed_rows(example.batched), example.batched]
+
+    def mapped(batched, implementation):
+        one = functools.partial(example, shared=example.shared, implementation=implementation)
+        return jax.vmap(jax.vmap(one), in_axes=1)(batched)
+
+    got = run(mapped, stacked(versions, axis=1))
+    assert_same(got, stacked([run(example, version, example.shared) for version in versions]))
+
+
+@every_op
+def test_vmap_over_one_argument_at_a_time(run, name):
+    example = examples()[name]
+    arguments = example.batched | example.shared
+    for key, value in arguments.items():
+
+        def one(value, implementation, key=key):
+            return example(arguments | {key: value}, {}, implementation)
+
+        def mapped(values, implementation, one=one):
+            return jax.vmap(functools.partial(one, implementation=implementation))(values)
+
+        versions = [value, reversed_rows(value)]
+        assert_same(run(mapped, stacked(versions)), stacked([run(one, v) for v in versions]))
+
+
+@every_op
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_inputs(name, axis_type):
+    example = examples()[name]
+    mesh = Mesh(jax.devices("cpu"), "batch", axis_types=(axis_type,))
+    batched = jax.device_put(example.batched, NamedSharding(mesh, P("batch")))
+    shared = jax.device_put(example.shared, NamedSharding(mesh, P()))
+    with jax.set_mesh(mesh):
+        got = jax.jit(example)(batched, shared)
+    assert jax.tree.leaves(got)[0].sharding.spec[0] == "batch"
+    assert_same(got, example(example.batched, example.shared, "xla"))
+
+
+@every_op
+def test_scan_inside_shard_map(run, name):
+    example = examples()[name]
+
+    def sharded(batched, shared, implementation):
+        def body(batched, shared):
+            return jax.lax.map(lambda one: example(one, shared, implementation), batched)
+
+        mesh = Mesh(jax.devices()[:BATCH], "batch")
+        specs = {"in_specs": (P("batch"), P()), "out_specs": P("batch")}
+        return jax.jit(jax.shard_map(body, mesh=mesh, **specs))(batched, shared)
+
+    got = run(sharded, *jax.device_get((example.batched, example.shared)))
+    assert_same(got, run(example, example.batched, example.shared))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "quantize" not in name])
+def test_gradients_against_finite_differences(name):
+    example = examples("f32", "f32")[name]
+    arguments = example.batched | example.shared
+    floats = {key: value for key, value in arguments.items() if value.dtype == np.float32}
+    check_grads(lambda floats: example(arguments | floats, {}), [floats], 1, eps=1e-2, rtol=5e-3)
+
+
+def test_the_gradient_of_a_replicated_weight_inside_shard_map():
+    x, weight = normal("x", 4, 3, 16).astype(np.float32), normal("w", 8, 16).astype(np.float32)
+    mesh = Mesh(jax.devices("cpu"), "batch")
+    sharded = jax.shard_map(jk.linear, mesh=mesh, in_specs=(P("batch"), P()), out_specs=P("batch"))
+    got, expected = (
+        jax.grad(lambda w, f=f: (f(x, w) ** 2).sum())(weight) for f in (sharded, jk.linear)
+    )
+    assert_allclose(got, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: jk.quantize(x, INT8), lambda x: jk.layer_norm(x, x[0], out_format=INT8)]
+)
+def test_a_quantized_result_cannot_be_differentiated(f):
+    with pytest.raises(TypeError, match="fake_quantize"):
+        jax.grad(lambda x: jk.dequantize(f(x)).sum())(jnp.ones((2, 8)))
+
+
+def test_a_transposed_donated_input_that_is_passed_twice(run):
+    def f(x, implementation):
+        return jk.skip_layer_norm(x.T, x.T, jnp.ones(64), implementation=implementation)[1]
+
+    values = normal("x", 64, 40)
+    jitted = jax.jit(f, static_argnames="implementation", donate_argnums=0)
+    assert_array_equal(
+        exact(run(jitted, stored(values, "bf16"))), 2 * exact(stored(values, "bf16")).T
+    )
+
+
+def test_a_traced_scale_compiles_once(run):
+    traces = []
+
+    @functools.partial(jax.jit, static_argnames="implementation")
+    def f(x, fmt, implementation):
+        traces.append(fmt)
+        return jk.quantize(x, fmt, implementation=implementation).qvalue
+
+    codes = [run(f, jnp.full(8, 8.0), jk.Format(INT8, scale=scale))[0] for scale in (1.0, 2.0)]
+    assert codes == [8, 4] and len(traces) == 1
+
+
+def test_matmul_precision_is_that_of_trace_time():
+    def f(x):
+        with jax.default_matmul_precision("highest"):
+            return jk.linear(x, x)
+
+    with jax.default_matmul_precision("bfloat16"):
+        assert "HIGHEST" in jax.jit(f).lower(jnp.ones((8, 8))).as_text()
+
+
+def test_with_jit_disabled():
+    with jax.disable_jit():
+        assert_array_equal(jk.linear(jnp.ones((1, 4)), jnp.ones((2, 4))), [[4, 4]])

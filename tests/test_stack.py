@@ -1,0 +1,101 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxkern as jk
+from tests import oracles
+from tests.oracles import BF16, F16, F32, exact, normal, relative_error, stored
+
+
+def make_blocks(count=3, **options):
+    """With no parameter left at 0 or 1, and weights large enough for each half to matter."""
+
+    def disturbed(layer, path, leaf):
+        name = f"{layer}{jax.tree_util.keystr(path)}"
+        return jnp.asarray(("gamma" in name) + normal(name, *leaf.shape, deviation=0.08), F32)
+
+    block = jax.eval_shape(lambda: jk.Block.init(jax.random.key(0), 64, 2, 128, **options))
+    return [jax.tree.map_with_path(functools.partial(disturbed, i), block) for i in range(count)]
+
+
+def expected(blocks, x, **options):
+    for block in blocks:
+        x = oracles.block(block, x, **options)
+    return x
+
+
+def tokens(kind="bf16"):
+    return stored(normal("x", 3, 70, 64), kind)
+
+
+stack = jax.jit(jk.transformer_stack, static_argnames="implementation")
+STYLES = {
+    "bert": {},
+    "gpt": {"post_norm": False, "is_causal": True, "activation": "gelu_tanh"},
+    "rms": {"post_norm": False, "rms": True, "activation": "silu", "dtype": F16},
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(("recipe", "tolerance"), [(None, 0.01), ("int8", 0.015), ("fp8", 0.06)])
+def test_against_float64(run, style, recipe, tolerance):
+    blocks, x = make_blocks(**STYLES[style]), tokens()
+    got = run(stack, jk.quantize_blocks(blocks, recipe) if recipe else blocks, x)
+    assert got.dtype == blocks[0].dtype
+    assert relative_error(got, expected(blocks, x)) < tolerance
+
+
+def test_float32_with_unlike_blocks():
+    post, pre = make_blocks(2, dtype=F32), make_blocks(2, dtype=F32, post_norm=False)
+    blocks = [post[0], pre[0], dataclasses.replace(pre[1], epsilon=0.3, rms=True), post[1]]
+    x, bias = tokens("f32"), stored(normal("bias", 1, 2, 70, 70), "f32")
+    assert_allclose(stack(blocks, x, bias=bias), expected(blocks, x, bias=bias), atol=2e-5)
+
+
+@pytest.mark.parametrize("recipe", ["int8", "fp8"])
+@pytest.mark.parametrize("how", ["lengths", "padding_mask"])
+def test_padding_is_zero_and_its_nan_goes_nowhere(run, recipe, how):
+    blocks, x = make_blocks(), tokens()
+    lengths = np.array([70, 11, 0])
+    real = np.arange(70) < lengths[:, None]
+    if how == "padding_mask":
+        real = real[:, ::-1] & (np.arange(70) % 5 != 0)
+    padding = {how: lengths if how == "lengths" else real}
+    got = exact(run(stack, jk.quantize_blocks(blocks, recipe), x.at[~real].set(np.nan), **padding))
+    assert not got[~real].any()
+    truth = expected(blocks, x, allowed=real[:, None, None, :])
+    assert relative_error(got[real], truth[real]) < (0.06 if recipe == "fp8" else 0.015)
+
+
+def test_sequences_do_not_affect_each_other(run):
+    blocks, x = jk.quantize_blocks(make_blocks(), "fp8"), tokens()
+    wild = x.at[1].multiply(1e4).at[2].set(np.nan)
+    np.testing.assert_array_equal(
+        exact(run(stack, blocks, wild))[0], exact(run(stack, blocks, x))[0]
+    )
+
+
+def test_segments_are_separate_sequences():
+    blocks, x = make_blocks(dtype=F32), tokens("f32")
+    ids = np.tile(np.arange(70) >= 30, (3, 1)).astype(int)
+    parts = [expected(blocks, part) for part in np.split(x, [30], axis=1)]
+    assert_allclose(stack(blocks, x, segment_ids=ids), np.concatenate(parts, 1), atol=2e-5)
+
+
+def test_a_lone_block(run):
+    (block,), x = make_blocks(1), tokens()
+    got = run(jk.transformer_block, block.quantize("fp8"), x)
+    assert relative_error(got, expected([block], x)) < 0.04
+
+
+def test_every_parameter_gets_a_gradient():
+    def loss(blocks):
+        return jnp.sin(jk.transformer_stack(blocks, tokens(), lengths=[70, 5, 9]).astype(F32)).sum()
+
+    for gradient in jax.tree.leaves(jax.jit(jax.grad(loss))(make_blocks(2, dtype=BF16))):
+        assert gradient.dtype == F32 and np.isfinite(gradient).all() and gradient.any()
