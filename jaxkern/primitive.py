@@ -212,6 +212,14 @@ def _jvp(
     outputs = primitive.bind(*leaves, call=call)
     if not moving:
         return outputs, [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
+
+    def reference(floats: dict[int, jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
+        return call.fallback(*_replaced(leaves, floats))
+
+    shardings = [jax.typeof(output).sharding for output in outputs]
+    if shardings[0].mesh.explicit_axes:  # As in the lowering, the reference ignores shardings.
+        axes = shardings[0].mesh.explicit_axes
+        reference = jax.sharding.auto_axes(reference, axes=axes, out_sharding=shardings)
     primals = {i: leaves[i] for i in moving}
-    _, derivatives = jax.jvp(lambda x: call.fallback(*_replaced(leaves, x)), [primals], [moving])
+    _, derivatives = jax.jvp(lambda floats: reference(floats, leaves), [primals], [moving])
     return outputs, derivatives

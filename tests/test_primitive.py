@@ -114,6 +114,19 @@ def test_gradients_against_finite_differences(name):
     check_grads(lambda floats: example(arguments | floats, {}), [floats], 1, eps=1e-2, rtol=5e-3)
 
 
+def test_gradients_with_explicitly_sharded_inputs():
+    def loss(table, weight, ids):
+        return jnp.sin(jk.linear(jk.embedding_lookup(table, ids), weight)).sum()
+
+    arguments = *normal("x", 2, 8, 16).astype(np.float32), np.arange(12).reshape(4, 3)
+    gradient = jax.jit(jax.grad(loss, argnums=(0, 1)))
+    mesh = Mesh(jax.devices("cpu"), "x", axis_types=(AxisType.Explicit,))
+    shardings = tuple(NamedSharding(mesh, spec) for spec in (P(), P(None, "x"), P("x")))
+    with jax.set_mesh(mesh):
+        got = gradient(*jax.device_put(arguments, shardings))
+    assert_allclose(jax.device_get(got), gradient(*arguments), atol=1e-4)
+
+
 def test_the_gradient_of_a_replicated_weight_inside_shard_map():
     x, weight = normal("x", 4, 3, 16).astype(np.float32), normal("w", 8, 16).astype(np.float32)
     mesh = Mesh(jax.devices("cpu"), "batch")

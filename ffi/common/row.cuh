@@ -210,23 +210,25 @@ struct RowShape {
 template <class Launch>
 cudaError_t launch_teams(const RowShape& shape, Launch launch) {
   if (shape.rows == 0 || shape.width == 0) return cudaSuccess;
-  constexpr int kMostVectors = 4;
   const int vector = shape.aligned && shape.width % 8 == 0 ? 8 : 1;
   const int vectors = shape.width / vector;
+  const int most = vector == 8 ? 4 : 8;  // How many a thread has registers for.
   // The smallest team that holds the row, but wide enough for its accesses to fill cache lines.
-  const int needed = std::max(ceil_div(vectors, kMostVectors), std::min(vectors, 8));
+  const int needed = std::max(ceil_div(vectors, most), std::min(vectors, 8));
   int threads = 1;
   while (threads < std::min(needed, kMaxTeam)) threads += std::min(threads, 32);
 
   const dim3 block(threads, threads <= 32 ? 128 / threads : 1);
   dim3 grid(ceil_div<unsigned>(shape.rows, block.y));
   const int held = ceil_div(vectors, threads);
-  if (!shape.reduces) grid.y = std::min(ceil_div(held, kMostVectors), 1024);
+  if (!shape.reduces) grid.y = std::min(ceil_div(held, most), 1024);
 
-  if (vector == 1) {
-    launch(static_cast<Team<1, kMostVectors, false>*>(nullptr), grid, block);
-  } else if (held > kMostVectors) {
+  if (held > most && vector == 1) {
+    launch(static_cast<Team<1, 4, false>*>(nullptr), grid, block);
+  } else if (held > most) {
     launch(static_cast<Team<8, 2, false>*>(nullptr), grid, block);
+  } else if (vector == 1) {
+    launch(static_cast<Team<1, 8, true>*>(nullptr), grid, block);
   } else if (held == 4) {
     launch(static_cast<Team<8, 4, true>*>(nullptr), grid, block);
   } else if (held == 3) {

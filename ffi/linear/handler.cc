@@ -51,9 +51,7 @@ void run_linear(const Call& call) {
   for (const Buffer& buffer : {x, weight, call.output("out")}) require_rows_of_vectors(buffer);
 
   const auto integer = [&](std::string_view name) -> int { return call.attribute<int64_t>(name); };
-  const Tiling tiling{integer("tile_rows"), integer("tile_columns"), integer("cluster"),
-                      integer("variant")};
-  if (tiling.variant == 2) args.activation = Activation::kCoarse;
+  const Tiling tiling{integer("tile_rows"), integer("tile_columns"), integer("cluster")};
   require(tiling.cluster == 1 || tiling.cluster == 2, "cluster", "must be 1 or 2");
   check_launch(kernel_for(args.x.dtype)(args, tiling, call.stream()));
 }

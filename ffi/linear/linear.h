@@ -5,7 +5,7 @@
 
 namespace jaxkern {
 
-enum class Activation : uint8_t { kNone, kGeluErf, kGeluTanh, kRelu, kSilu, kCoarse };
+enum class Activation : uint8_t { kNone, kGeluErf, kGeluTanh, kRelu, kSilu };
 
 struct LinearArgs {
   // `x` is [rows, depth] and `weight` is [columns, depth], in the same 16-bit or 8-bit dtype.
@@ -27,7 +27,6 @@ struct Tiling {
   int rows;
   int columns;
   int cluster;  // 1, or 2 blocks that take neighbouring rows and share each load of the weight.
-  int variant;
 };
 
 // Returns cudaErrorInvalidConfiguration for a tiling that was not compiled.

@@ -25,7 +25,7 @@ __device__ __forceinline__ float relu(float x) {
 }
 
 // x Phi(x) = relu(x) - |x| Phi(-|x|). The polynomial is a minimax fit to log2 Phi(-a) on [0, 6],
-// and the result is within 3e-7 of the true one before rounding, at a third of the cost of erff.
+// and the result is within 3e-7 of the true one before rounding. It takes ten instructions.
 __device__ __forceinline__ float gelu_erf(float x) {
   const float a = fminf(fabsf(x), 6.f);
   float p = 3.46891328e-5f;
@@ -34,13 +34,6 @@ __device__ __forceinline__ float gelu_erf(float x) {
   p = p * a - 5.336675e-2f;
   p = p * a - 0.458856731f;
   p = p * a - 1.15115309f;
-  return relu(x) - a * fast_exp2(p * a - 1.f);
-}
-
-// The same from a cubic, for float8 results: within 1.4e-4.
-__device__ __forceinline__ float gelu_erf_coarse(float x) {
-  const float a = fabsf(x);
-  const float p = (-0.0269188128f * a - 0.489820726f) * a - 1.14051723f;
   return relu(x) - a * fast_exp2(p * a - 1.f);
 }
 
@@ -86,9 +79,7 @@ __device__ __forceinline__ void finish_strip(Strip& strip, const ColumnTerms* te
     }
   }
   if (activation == Activation::kNone) return;
-  if (activation == Activation::kCoarse) {
-    transform<gelu_erf_coarse>(strip);
-  } else if (activation == Activation::kGeluErf) {
+  if (activation == Activation::kGeluErf) {
     transform<gelu_erf>(strip);
   } else if (activation == Activation::kGeluTanh) {
     transform<gelu_tanh>(strip);

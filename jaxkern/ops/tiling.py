@@ -9,7 +9,6 @@ class Tiling(NamedTuple):
     tile_rows: int
     tile_columns: int
     cluster: int  # Two blocks on neighbouring rows share each load of the weight.
-    variant: int = 0
 
 
 # The tiles that ffi/linear/hopper/linear.cuh compiles, and the rate of each relative to the first.

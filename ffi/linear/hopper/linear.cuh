@@ -6,8 +6,6 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <algorithm>
-
 #include "linear/hopper/main_loop.cuh"
 #include "linear/hopper/schedule.cuh"
 #include "linear/hopper/strip_writer.cuh"
@@ -17,18 +15,20 @@ namespace hopper {
 
 inline constexpr int kThreads = 3 * kWarpgroup;
 
+template <class Loop>
 struct Params {
   CUtensorMap x;
   CUtensorMap weight;
   CUtensorMap out;
   LinearArgs args;
+  Schedule<Loop::kRows, Loop::kColumns> schedule;
   int cluster;
 };
 
-template <class Loop, class Writer>
+template <class Loop>
 struct Shared {
   typename Loop::Ring ring;
-  typename Writer::Staging staging[2 * kWarpgroup / 32];
+  StripWriter::Staging staging[2 * kWarpgroup / 32];
   ColumnTerms terms[2][Loop::kColumns];
   typename Loop::Barriers barriers;
 };
@@ -71,11 +71,11 @@ struct TileTerms {
 
 // Unrolled, the output stage outgrows the instruction cache. So all strips pass through the same
 // code in the same registers, and only fetching the next one differs.
-template <class Loop, class Writer>
+template <class Loop>
 __device__ __forceinline__ void write_tile(const typename Loop::Slab (&sums)[Loop::kSlabs],
                                            const float (&row_scales)[Loop::kSlabs][2],
                                            const ColumnTerms* terms, Activation activation,
-                                           Writer& writer, int row, int column) {
+                                           StripWriter& writer, int row, int column) {
   constexpr int kAcross = Loop::kColumns / kStripColumns, kStrips = Loop::kSlabs * kAcross;
   Strip strip;
   // The index is a constant, because the sums must stay in registers.
@@ -98,19 +98,19 @@ __device__ __forceinline__ void write_tile(const typename Loop::Slab (&sums)[Loo
   }
 }
 
-template <class Loop, class Writer>
-__device__ __forceinline__ void consume(const Params& params, Shared<Loop, Writer>& shared,
+template <class Loop>
+__device__ __forceinline__ void consume(const Params<Loop>& params, Shared<Loop>& shared,
                                         Loop& loop, int warp) {
   using Barrier = cutlass::arch::NamedBarrier;
   constexpr uint32_t kTurn = 0, kTerms = 2;  // Named barriers, one of each for each consumer.
   const LinearArgs& args = params.args;
   const int consumer = warp / 4;
-  Writer writer(shared.staging[warp], params.out, args.out);
+  StripWriter writer(shared.staging[warp], params.out, args.out);
   const auto pass_turn = [&] { Barrier::arrive(2 * kWarpgroup, kTurn + (consumer ^ 1)); };
   if (consumer == 1) pass_turn();
 
   int owner = 1;
-  for_each_tile<Loop::kRows, Loop::kColumns>(args, params.cluster, [&](int row, int column) {
+  params.schedule.for_each_tile(args, [&](int row, int column) {
     owner ^= 1;
     if (owner != consumer) return loop.skip();
 
@@ -133,11 +133,11 @@ __device__ __forceinline__ void consume(const Params& params, Shared<Loop, Write
   writer.drain();
 }
 
-template <class Loop, class Writer>
+template <class Loop>
 __global__ void __launch_bounds__(kThreads, 1)
-    linear_kernel(const __grid_constant__ Params params) {
+    linear_kernel(const __grid_constant__ Params<Loop> params) {
   extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<Shared<Loop, Writer>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<Loop>*>(memory);
   // The shuffle tells the compiler that this is the same across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x == 0) {
@@ -154,9 +154,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<24>();
     if (warp == 0) {
-      for_each_tile<Loop::kRows, Loop::kColumns>(
-          params.args, params.cluster,
-          [&](int row, int column) { loop.load(params.x, params.weight, row, column); });
+      params.schedule.for_each_tile(params.args, [&](int row, int column) {
+        loop.load(params.x, params.weight, row, column);
+      });
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<240>();
@@ -167,13 +167,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (params.cluster > 1) cute::cluster_sync();
 }
 
-template <class Loop, class Writer = StripWriter<2>>
+template <class Loop>
 cudaError_t launch(const LinearArgs& args, int cluster, cudaStream_t stream) {
-  constexpr int kBytes = sizeof(Shared<Loop, Writer>);
+  constexpr int kBytes = sizeof(Shared<Loop>);
   static_assert(kBytes <= 227 * 1024);
-  const auto kernel = linear_kernel<Loop, Writer>;
+  const auto kernel = linear_kernel<Loop>;
   const int64_t depth_bytes = int64_t{args.depth} * byte_width(args.x.dtype);
-  Params params{.args = args, .cluster = cluster};
+  Params<Loop> params{.args = args, .cluster = cluster};
   int device = 0, multiprocessors = 0;
   for (const cudaError_t status : {
            cudaGetDevice(&device),
@@ -187,11 +187,10 @@ cudaError_t launch(const LinearArgs& args, int cluster, cudaStream_t stream) {
     if (status != cudaSuccess) return status;
   }
 
-  const int tiles =
-      ceil_div(args.rows, Loop::kRows * cluster) * ceil_div(args.columns, Loop::kColumns);
+  params.schedule = {args, cluster, multiprocessors};
   cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
   attribute.val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = std::min(tiles, multiprocessors / cluster) * cluster,
+  const cudaLaunchConfig_t config{.gridDim = params.schedule.clusters() * cluster,
                                   .blockDim = kThreads,
                                   .dynamicSmemBytes = kBytes,
                                   .stream = stream,

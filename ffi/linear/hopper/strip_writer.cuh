@@ -20,9 +20,10 @@ inline cudaError_t describe_result(CUtensorMap& map, const Sink& out, int rows, 
                   box_bytes(out.dtype));
 }
 
-template <int kBoxes>
 class StripWriter {
  public:
+  static constexpr int kBoxes = 2;
+
   struct alignas(1024) Staging {
     uint8_t boxes[kBoxes][kBoxRows * 128];
   };
