@@ -5,7 +5,6 @@ project(jaxkern LANGUAGES CXX)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
              ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
 
 # Sets `variable` to an expression in `d`, the installed distribution `name`.
 function(ask_distribution variable name expression)
@@ -15,6 +14,9 @@ function(ask_distribution variable name expression)
     OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   set(${variable} "${answer}" PARENT_SCOPE)
 endfunction()
+
+ask_distribution(nanobind_ROOT nanobind "d.locate_file('nanobind/cmake')")
+find_package(nanobind CONFIG REQUIRED)
 
 ask_distribution(xla_include jaxlib "d.locate_file('jaxlib/include')")
 ask_distribution(jaxlib_version jaxlib "d.version")
