@@ -8,7 +8,7 @@ ifdef GPU
   export JAXKERN_CUDA ?= ON
 endif
 # fallback, local-nvcc or pypi-nvcc
-BUILD := $(shell $(PYTHON) build_backend.py)
+BUILD := $(shell JAXKERN_CUDA=$(JAXKERN_CUDA) $(PYTHON) build_backend.py)
 ifndef BUILD
   $(error $(PYTHON) build_backend.py failed)
 endif
