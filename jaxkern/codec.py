@@ -67,6 +67,9 @@ def encode(x: jax.Array, fmt: Format) -> QArray:
     if offset is not None:
         x = x - spread(offset, fmt.group_size, x.shape[-1])
     codes = jnp.clip(x * spread(1 / scale, fmt.group_size, x.shape[-1]), *code_range(fmt))
-    if fmt.dtype != checks.FP8:
-        codes = jnp.where(jnp.isnan(codes), 0, jnp.round(codes))
-    return assemble(codes.astype(fmt.dtype), scale, offset, fmt.group_size)
+    if fmt.dtype == checks.FP8:
+        # On a GPU, XLA would drop a cast to float8 that is followed by a cast back.
+        codes = jax.lax.optimization_barrier(codes.astype(fmt.dtype))
+    else:
+        codes = jnp.where(jnp.isnan(codes), 0, jnp.round(codes)).astype(fmt.dtype)
+    return assemble(codes, scale, offset, fmt.group_size)
