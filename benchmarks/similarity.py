@@ -20,18 +20,20 @@ def read_pairs(path: Path) -> tuple[list[str], np.ndarray]:
     sentences, scores = [], []
     with path.open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file)
-        for row in reader:
-            if not any(cell.strip() for cell in row):
+        for cells in reader:
+            row = [cell.strip() for cell in cells]
+            if not any(row):
                 continue
             try:
-                first, second, score = row[0], row[1], float(row[2])
+                score = float(row[2])
             except (IndexError, ValueError):
                 score = math.nan
-            if not math.isfinite(score) or any(row[3:]):
+            if not (math.isfinite(score) and all(row[:2])) or any(row[3:]):
                 raise ValueError(
-                    f"line {reader.line_num} must be sentence,sentence,score; got {row}"
+                    f"line {reader.line_num} must be two sentences and a number, separated by "
+                    f"commas; got {row}"
                 )
-            sentences += [first, second]
+            sentences += row[:2]
             scores.append(score)
     if len(set(scores)) < 2:
         raise ValueError("it needs pairs with at least two different scores")

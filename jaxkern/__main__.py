@@ -37,8 +37,6 @@ def read_passages(path: Path) -> list[str]:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 ({error}); save it as UTF-8") from error
-    if "\0" in text:
-        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do; save it as UTF-8")
     passages = [line.strip() for line in text.split("\n") if line.strip()]
     if not passages:
         raise ValueError(f"{path} has no text; it needs a passage on each line")

@@ -42,7 +42,7 @@ def test_text_as_people_save_it(tmp_path, content):
     ("content", "message"),
     [
         ("café".encode("cp1252"), "not UTF-8"),
-        ("cat".encode("utf-16-le"), "UTF-16"),
+        ("cat".encode("utf-16"), "not UTF-8"),
         (b"\n", "no text"),
     ],
 )
