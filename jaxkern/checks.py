@@ -13,6 +13,7 @@ Shape = tuple[int, ...]
 
 F32, BF16, F16 = jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16)
 INT8, INT4, FP8 = jnp.dtype(jnp.int8), jnp.dtype(jnp.int4), jnp.dtype(jnp.float8_e4m3fn)
+INT32 = np.iinfo(np.int32)
 FLOATS = (F32, BF16, F16)
 CODES = (INT8, INT4, FP8)
 
@@ -48,15 +49,24 @@ def floats(name: str, value: Any) -> jax.Array:
     return result
 
 
-def integers(name: str, value: Any) -> jax.Array:
-    """Any integers as int32. Those too large for it saturate, where a cast would wrap them."""
-    if not isinstance(value, jax.Array):
-        value = np.asarray(value)
+def wide_integers(name: str, value: Any) -> Any:
+    """Integers in their own dtype. Those on the host stay there, since JAX may cut them short."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    value = array(name, value) if on_device else np.asarray(value)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {value.dtype}")
-    own, int32 = jnp.iinfo(value.dtype), jnp.iinfo(jnp.int32)
-    if own.max > int32.max:
-        value = value.clip(max(own.min, int32.min), int32.max)
+    return value
+
+
+def exceeds_int32(dtype: np.dtype) -> bool:
+    return jnp.iinfo(dtype).max > INT32.max
+
+
+def integers(name: str, value: Any) -> jax.Array:
+    """Any integers as int32. Those too large for it saturate, where a cast would wrap them."""
+    value = wide_integers(name, value)
+    if exceeds_int32(value.dtype):
+        value = value.clip(max(jnp.iinfo(value.dtype).min, INT32.min), INT32.max)
     return jnp.asarray(value.astype(np.int32))
 
 

@@ -75,4 +75,5 @@ def explain(
         args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])
         return f(*args, **kwargs)
 
-    return Explanation(_steps(jax.make_jaxpr(call)(arrays).jaxpr, platform or _platform(leaves)))
+    platform = "cuda" if platform == "gpu" else platform or _platform(leaves)
+    return Explanation(_steps(jax.make_jaxpr(call)(arrays).jaxpr, platform))

@@ -70,11 +70,11 @@ class Call(NamedTuple):
 
     def fallback(self, *leaves: jax.Array) -> list[jax.Array]:
         op = self.op(leaves)
-        with jax.default_matmul_precision(self.precision):
+        with jax.default_matmul_precision(self.precision), jax.numpy_rank_promotion("allow"):
             values = op.reference()
-        return jax.tree.leaves(
-            {name: result.format.encode(values[name]) for name, result in op.results().items()}
-        )
+            return jax.tree.leaves(
+                {name: result.format.encode(values[name]) for name, result in op.results().items()}
+            )
 
     def __repr__(self) -> str:
         return f"Call(implementation={self.implementation!r})"

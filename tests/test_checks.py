@@ -48,7 +48,7 @@ WRONG = {
     "embedding_lookup": {
         "table": [ones(4), ones(2, 3, 4), ones(0, 4), ones(4, 4, dtype=int)],
         "ids": [ones(4), ones(4, dtype=bool)],
-        "offset": [1.5, [1, 2]],
+        "offset": [1.5, [1, 2], 2**32],
         "dtype": [FP8],
     },
     "linear": {

@@ -99,3 +99,20 @@ def test_every_parameter_gets_a_gradient():
 
     for gradient in jax.tree.leaves(jax.jit(jax.grad(loss))(make_blocks(2, dtype=BF16))):
         assert gradient.dtype == F32 and np.isfinite(gradient).all() and gradient.any()
+
+
+def test_nan_in_another_segment_does_not_reach_the_gradient():
+    blocks, x = make_blocks(2, dtype=F32), tokens("f32")[:1, :5]
+
+    def loss(x, ids=None):
+        return jnp.sin(stack(blocks, x, segment_ids=ids)[:, :3]).sum()
+
+    packed = jax.grad(loss)(x.at[:, 4].set(np.nan), np.array([[0, 0, 0, 1, 1]]))
+    assert_allclose(packed[:, :3], jax.grad(loss)(x[:, :3]), atol=1e-4)
+
+
+def test_padding_is_harmless_without_epsilon(run):
+    blocks, x = make_blocks(1, post_norm=False, epsilon=0), tokens()
+    real = np.tile(np.arange(70) < 9, (3, 1))
+    got = run(stack, blocks, x, padding_mask=real)
+    assert relative_error(got[:, :9], expected(blocks, x[:, :9])) < 0.01

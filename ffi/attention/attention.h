@@ -34,6 +34,7 @@ struct AttentionArgs {
   int head_dim;  // A multiple of 8.
 
   float scale;
+  const float* traced_scale;     // A further factor, optional.
   ScoreArray bias;               // Optional, as are the mask and both lengths.
   ScoreArray mask;               // Bytes, zero where a key is hidden.
   const int32_t* query_lengths;  // [batch]

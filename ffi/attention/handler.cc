@@ -47,6 +47,7 @@ void finish_and_launch(const Call& call, AttentionArgs args) {
   require(rows <= kMaxExtent, "query", "has more than 2^30 rows");
 
   args.scale = call.attribute<float>("scale");
+  if (call.has_input("traced_scale")) args.traced_scale = call.input("traced_scale").as<float>(1);
   args.window_left = window(call, "window_left");
   args.window_right = window(call, "window_right");
   args.bias = score_array(call, "bias", args);

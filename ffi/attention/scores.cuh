@@ -27,6 +27,7 @@ class ScoreRule {
       : queries(clamped(args.query_lengths, batch, args.queries)),
         keys(clamped(args.key_lengths, batch, args.keys)),
         args_(args),
+        scale_(args.scale * kLog2E * (args.traced_scale ? *args.traced_scale : 1.f)),
         batch_(batch),
         head_(head) {}
 
@@ -47,12 +48,11 @@ class ScoreRule {
   template <bool kPairwise>
   __device__ __forceinline__ void apply(Scores& scores, int query, int key,
                                         const float* terms) const {
-    const float scale = args_.scale * kLog2E;
 #pragma unroll
     for (int n = 0; n < kKeyTile / 8; ++n) {
       const float2 term = reinterpret_cast<const float2*>(terms)[4 * n + threadIdx.x % 4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) scores[n][i] = scores[n][i] * scale + (i % 2 ? term.y : term.x);
+      for (int i = 0; i < 4; ++i) scores[n][i] = scores[n][i] * scale_ + (i % 2 ? term.y : term.x);
     }
     if constexpr (kPairwise) apply_pairwise(scores, query, key);
 
@@ -107,6 +107,7 @@ class ScoreRule {
   }
 
   const AttentionArgs& args_;
+  const float scale_;
   const int batch_;
   const int head_;
 };

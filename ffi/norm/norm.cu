@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kMaxTeam, 2) norm_kernel(const NormArgs args) 
   const auto centred =
       team.keep([&](int first) { return shifted(first).map([&](float v) { return v - mean; }); });
   const float variance = team.reduce(centred, [](float v) { return v * v; }, Add{}) / args.width;
-  const float inverse_deviation = rsqrtf(variance + args.epsilon);
+  const float square = variance + args.epsilon;
+  const float inverse_deviation = square == 0.f ? 1.f : rsqrtf(square);
 
   const auto normed = team.keep([&](int first) {
     auto values = centred(first).map([&](float v) { return v * inverse_deviation; });

@@ -62,6 +62,11 @@ class DotProductAttention(AttentionOp):
         return self.launch_kernel(operands, self.query.shape[:-3], self._dtype, card)
 
 
+def _unbatched(x: Any, rank: int) -> Any:
+    shape: Any = getattr(x, "shape", ())
+    return x[0] if len(shape) == rank + 1 and shape[0] == 1 else x
+
+
 def dot_product_attention(
     query: ArrayLike | QArray,
     key: ArrayLike | QArray,
@@ -88,7 +93,7 @@ def dot_product_attention(
         key, value: `[..., keys, key_heads, head_dim]`, where `key_heads` divides `heads`.
         bias, mask: Broadcast to `[..., heads, queries, keys]`. A key is hidden by a false mask
             or a bias of -inf. Both assume that Q, K and V are finite.
-        scale: By default `head_dim ** -0.5`.
+        scale: By default `head_dim ** -0.5`. It may be traced.
         query_seq_lengths, key_value_seq_lengths: `[...]`. Whatever lies beyond them, even NaN,
             has no effect.
         local_window_size: How many keys a query sees to its `(left, right)`, or to both sides.
@@ -114,6 +119,11 @@ def dot_product_attention(
         if not isinstance(x, QArray):
             checks.dtype(name, x.dtype, [dtype])
 
+    if not batch:  # As in jax.nn, these may still have a batch of one.
+        bias, mask = (_unbatched(x, 3) for x in (bias, mask))
+        query_seq_lengths = _unbatched(query_seq_lengths, 0)
+        key_value_seq_lengths = _unbatched(key_value_seq_lengths, 0)
+
     visible = visibility(
         (*batch, heads, queries, keys),
         bias=bias,
@@ -129,7 +139,7 @@ def dot_product_attention(
     outputs = DotProductAttention(
         visible,
         result_format("out_format", out_format, query.shape, default),
-        softmax_scale(scale, head_dim),
+        *softmax_scale(scale, head_dim),
         query,
         key,
         value,

@@ -20,8 +20,13 @@ from jaxkern.results import Result, ResultFormat
 MAX_HEAD_DIM = 128  # kMaxHeadDim in ffi/attention/attention.h
 
 
-def softmax_scale(scale: Any, head_dim: int) -> float:
-    return head_dim**-0.5 if scale is None else checks.number("scale", scale)
+def softmax_scale(scale: Any, head_dim: int) -> tuple[float, jax.Array | None]:
+    """The fields `scale` and `traced_scale`."""
+    if isinstance(scale, jax.core.Tracer):
+        traced = checks.array("scale", scale)
+        checks.shape("scale", traced.shape, (), "a scalar")
+        return 1.0, traced.astype(jnp.float32)
+    return head_dim**-0.5 if scale is None else checks.number("scale", scale), None
 
 
 def _finite(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -35,6 +40,7 @@ class AttentionOp(Op):
     visible: Visibility
     out: ResultFormat
     scale: float = static()
+    traced_scale: jax.Array | None  # A further factor.
 
     broadcasting = (*Op.broadcasting, "bias", "mask")
 
@@ -44,25 +50,24 @@ class AttentionOp(Op):
         group = query.shape[-2] // key.shape[-2]
         key, value = (jnp.repeat(x, group, axis=-2) for x in (key, value))
 
-        poison = None
-        if any(
-            x is not None for x in (visible.query_lengths, visible.key_lengths, visible.segment_ids)
-        ):
-            # A weight of 0 does not stop a NaN. So each one leaves the products, and comes back as
-            # a score, where it can be hidden from the other sequences.
-            (query, bad_query), (key, bad_key), (value, bad_value) = map(
-                _finite, (query, key, value)
-            )
-            poison = bad_query[..., :, None] | (bad_key | bad_value)[..., None, :]
+        allowed = visible.allowed(query.shape[-3], key.shape[-3])
+        poisoned = None
+        if allowed is not None and visible.separates_sequences:
+            # A weight of 0 does not stop a NaN, forwards or backwards. So each one is taken out of
+            # the products, and put back into the results of the queries that can see it.
+            query, bad_query = _finite(query)
+            key, bad_key = _finite(key)
+            value, bad_value = _finite(value)
+            bad = bad_query[..., :, None] | (bad_key | bad_value)[..., None, :]
+            poisoned = (bad & allowed).any(axis=-1, keepdims=True)
 
         scores = self.scale * jnp.einsum(
             "...qhd,...khd->...hqk", query, key, preferred_element_type=jnp.float32
         )
+        if self.traced_scale is not None:
+            scores *= self.traced_scale
         if visible.bias is not None:
             scores += codec.decode(visible.bias)
-        if poison is not None:
-            scores += jnp.where(poison, jnp.nan, 0.0).astype(jnp.float32)
-        allowed = visible.allowed(query.shape[-3], key.shape[-3])
         if allowed is not None:
             scores = jnp.where(allowed, scores, -jnp.inf)
 
@@ -70,17 +75,19 @@ class AttentionOp(Op):
         blind = largest == -jnp.inf
         weights = jnp.exp(scores - jnp.where(blind, 0, largest))
         total = jnp.where(blind, 1, weights.sum(axis=-1, keepdims=True))
-        weights /= total
-        if poison is not None and allowed is not None:
-            weights = jnp.where(allowed, weights, 0)
         out = jnp.einsum(
-            "...hqk,...khd->...qhd",
-            weights.astype(value.dtype),
+            "...hqk,...khd->...hqd",
+            (weights / total).astype(value.dtype),
             value,
             preferred_element_type=jnp.float32,
         )
-        logsumexp = (largest + jnp.log(total))[..., 0].swapaxes(-1, -2)
-        return {"out": out, "logsumexp": jax.lax.stop_gradient(logsumexp)}
+        out, logsumexp = jnp.where(blind, 0, out), largest + jnp.log(total)
+        if poisoned is not None:
+            out, logsumexp = (jnp.where(poisoned, jnp.nan, x) for x in (out, logsumexp))
+        return {
+            "out": out.swapaxes(-2, -3),
+            "logsumexp": jax.lax.stop_gradient(logsumexp)[..., 0].swapaxes(-1, -2),
+        }
 
     def shape_obstacle(self, dtype: Any, query: Shape) -> str | None:
         if dtype == checks.F32:
@@ -109,6 +116,7 @@ class AttentionOp(Op):
                 self.name,
                 {
                     **operands,
+                    "traced_scale": self.traced_scale,
                     "bias": whole_batch(visible.bias),
                     "mask": whole_batch(visible.mask),
                     "query_lengths": visible.query_lengths,

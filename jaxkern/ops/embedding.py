@@ -1,7 +1,7 @@
 """The embedding lookup."""
 
 from collections.abc import Hashable
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,23 @@ class EmbeddingLookup(Op):
         return custom_call(self.name, operands, self.results())
 
 
+def _offset(offset: Any) -> jax.Array:
+    wide = checks.wide_integers("offset", offset)
+    checks.shape("offset", wide.shape, (), "a scalar")
+    if not isinstance(wide, jax.core.Tracer) and abs(int(wide)) > checks.INT32.max:
+        raise ValueError(f"offset must fit in int32, got {wide}")
+    return checks.integers("offset", wide)
+
+
+def _ids(ids: Any) -> jax.Array:
+    """As int32. An id too large for that becomes the smallest, which is in no table."""
+    wide = checks.wide_integers("ids", ids)
+    narrow = checks.integers("ids", wide)
+    if not checks.exceeds_int32(wide.dtype):
+        return narrow
+    return jnp.where(wide > checks.INT32.max, checks.INT32.min, narrow)
+
+
 def embedding_lookup(
     table: ArrayLike | QArray,
     ids: ArrayLike,
@@ -78,10 +95,9 @@ def embedding_lookup(
 
     start = None
     if axis_name is not None or not (isinstance(offset, int) and offset == 0):
-        start = checks.integers("offset", offset)
-        checks.shape("offset", start.shape, (), "a scalar")
+        start = _offset(offset)
         if axis_name is not None:
             start += jax.lax.axis_index(axis_name) * table.shape[0]
-    op = EmbeddingLookup(checks.integers("ids", ids), table, start, out)
+    op = EmbeddingLookup(_ids(ids), table, start, out)
     values = cast(jax.Array, op.bind(implementation)["out"])
     return values if axis_name is None else jax.lax.psum(values, axis_name)

@@ -131,5 +131,5 @@ def multihead_attention(
         lengths=lengths,
         implementation=implementation,
     ).reshape(*batch, length, 3, num_heads, width // num_heads)
-    op = PackedAttention(visible, out, softmax_scale(scale, width // num_heads), qkv)
+    op = PackedAttention(visible, out, *softmax_scale(scale, width // num_heads), qkv)
     return op.bind(implementation)["out"]

@@ -47,8 +47,9 @@ class SkipLayerNorm(Op):
             # Measuring from the first value keeps the mean exact when it dwarfs the deviation.
             centred -= jax.lax.stop_gradient(total[..., :1])
             centred -= centred.mean(axis=-1, keepdims=True)
-        variance = jnp.square(centred).mean(axis=-1, keepdims=True)
-        out = centred * jax.lax.rsqrt(variance + self.epsilon) * codec.decode(self.gamma)
+        square = jnp.square(centred).mean(axis=-1, keepdims=True) + self.epsilon
+        # With epsilon=0, a constant row such as padding still gives beta.
+        out = centred * jax.lax.rsqrt(jnp.where(square == 0, 1, square)) * codec.decode(self.gamma)
         if self.beta is not None:
             out += codec.decode(self.beta)
         return {"out": out, "residual": out if self.post_norm else total}

@@ -108,7 +108,7 @@ def fake_quantize(
 ) -> jax.Array:
     """`dequantize(quantize(x, fmt))` in the dtype of `x`, with a straight-through gradient.
 
-    The gradient is zero where a static scale clamps.
+    The gradient is zero where a static scale clamps. The scale itself is a constant.
     """
     x = checks.floats("x", x)
     checks.rank("x", x.shape, 1, "[..., width]")
@@ -134,5 +134,7 @@ def _straight_through_jvp(
             jnp.atleast_1d(fmt.scale), fmt.group_size, x.shape[-1]
         )
         lowest, highest = codec.code_range(fmt)
-        tangent = jnp.where((codes < lowest) | (codes > highest), 0, tangent)
+        half_step = 16 if fmt.dtype == checks.FP8 else 0.5  # Nearer than this is only rounding.
+        clamped = (codes < lowest - half_step) | (codes >= highest + half_step)
+        tangent = jnp.where(clamped, 0, tangent)
     return _straight_through(implementation, x, fmt), tangent

@@ -15,6 +15,11 @@ from jaxkern.pytree import node, static
 _SCORES = "[batch, heads, query, key]"
 
 
+def _runs(ids: Any) -> Any:
+    """Numbers the runs of equal ids along the last axis, in NumPy or in JAX."""
+    return (ids != ids.__array_namespace__().roll(ids, 1, axis=-1)).cumsum(axis=-1)
+
+
 @node
 class Visibility:
     bias: jax.Array | None  # This and `mask` are at the rank of [..., heads, query, key].
@@ -25,6 +30,11 @@ class Visibility:
     # Query q sees keys q - window_left to q + window_right. None is no limit.
     window_left: int | None = static()
     window_right: int | None = static()
+
+    @property
+    def separates_sequences(self) -> bool:
+        """Whether there is padding or another segment, from which not even NaN may come."""
+        return any(x is not None for x in (self.query_lengths, self.key_lengths, self.segment_ids))
 
     def allowed(self, queries: int, keys: int) -> jax.Array | None:
         """Booleans that broadcast to `[..., heads, query, key]`, or None if all are allowed."""
@@ -38,8 +48,8 @@ class Visibility:
             terms.append(rows.is_real(self.query_lengths, queries)[..., None, :, None])
         if self.key_lengths is not None:
             terms.append(rows.is_real(self.key_lengths, keys)[..., None, None, :])
-        if (ids := self.segment_ids) is not None:
-            runs = jnp.cumsum(ids != jnp.roll(ids, 1, axis=-1), axis=-1)
+        if self.segment_ids is not None:
+            runs = _runs(self.segment_ids)
             terms.append(runs[..., None, :, None] == runs[..., None, None, :])
         return functools.reduce(operator.and_, terms) if terms else None
 
@@ -93,8 +103,11 @@ def visibility(
     if segment_ids is not None:
         if queries != keys:
             raise ValueError(f"segment_ids needs as many keys as queries, got {keys} and {queries}")
-        segment_ids = checks.integers("segment_ids", segment_ids)
+        segment_ids = checks.wide_integers("segment_ids", segment_ids)
         checks.shape("segment_ids", segment_ids.shape, (*batch, queries), "[batch, length]")
+        if checks.exceeds_int32(segment_ids.dtype):
+            segment_ids = _runs(segment_ids)
+        segment_ids = jnp.asarray(segment_ids, jnp.int32)
     left, right = _window(local_window_size)
     right = 0 if checks.flag("is_causal", is_causal) else right
     return Visibility(bias, mask, query_lengths, key_lengths, segment_ids, left, right)

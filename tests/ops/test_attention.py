@@ -207,3 +207,37 @@ def test_matches_jax_nn():
     options = {"is_causal": True, "local_window_size": 5, "query_seq_lengths": np.int32([20, 7])}
     expected = jax.nn.dot_product_attention(*inputs, **options)
     assert_allclose(jk.dot_product_attention(*inputs, **options), expected, atol=1e-5)
+
+
+def test_a_traced_scale(run):
+    def f(inputs, scale, implementation):
+        return jk.dot_product_attention(*inputs, scale=scale, implementation=implementation)
+
+    inputs = qkv()
+    check(run(jax.jit(f, static_argnames="implementation"), inputs, 0.3), *inputs, scale=0.3)
+
+
+def test_one_sequence_takes_options_with_a_batch_of_one():
+    inputs = [x[0] for x in qkv(queries=5, kind="f32")]
+    options = {
+        "bias": normal("bias", 1, 3, 5, 5).astype(F32),
+        "key_value_seq_lengths": np.int32([3]),
+    }
+    expected = jax.nn.dot_product_attention(*inputs, **options)
+    assert_allclose(jk.dot_product_attention(*inputs, **options), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "ids", [np.uint32([[3e9, 3e9, 4e9, 4e9]]), np.int64([[2**40, 2**40, 2**41, 2**41]])]
+)
+def test_wide_segment_ids_stay_distinct(ids):
+    inputs = qkv(batch=1, queries=4, kind="f32")
+    out = jk.dot_product_attention(*inputs, segment_ids=ids)
+    check(out, *inputs, allowed=ids[0, :, None] == ids[0])
+
+
+def test_a_nan_cotangent_of_padding_reaches_nothing():
+    lengths = {"query_seq_lengths": [2], "key_value_seq_lengths": [2]}
+    inputs = qkv(batch=1, queries=4, kind="f32")
+    out, pullback = jax.vjp(lambda *x: jk.dot_product_attention(*x, **lengths), *inputs)
+    assert np.isfinite(pullback(out.at[:, 2:].set(np.nan))).all()

@@ -43,7 +43,9 @@ def test_a_wide_id_does_not_wrap(x64):
     with jax.enable_x64(x64):
         ids = np.array([2**32 + 5, 5])
         out = jk.embedding_lookup(np.ones((10, 8), F32), jnp.asarray(ids) if x64 else ids)
+        high = jk.embedding_lookup(np.ones((10, 8), F32), ids, offset=2**31 - 2)
     assert_array_equal(out[:, 0], [0, 1])
+    assert not high.any()
 
 
 def test_scalar_and_empty_ids(run):

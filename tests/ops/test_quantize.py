@@ -144,3 +144,15 @@ def test_fake_quantize_is_straight_through_until_it_clamps():
     assert_array_equal(jk.fake_quantize(x, fmt), [0, -2, 127, -128])
     assert_array_equal(jax.grad(lambda x: jk.fake_quantize(x, fmt).sum())(x), [1, 1, 0, 0])
     assert_array_equal(jax.grad(lambda x: jk.fake_quantize(x, FP8).sum())(x), [1, 1, 1, 1])
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [(INT8, 127), (FP8, 448)])
+def test_fake_quantize_passes_the_gradient_of_a_value_that_set_the_scale(dtype, largest):
+    x = normal("x", 1000, 4).astype(F32)
+    fmt = jk.Format(dtype, scale=np.abs(x).max(-1, keepdims=True) / largest)
+    assert_array_equal(jax.grad(lambda x: jk.fake_quantize(x, fmt).sum())(x), 1)
+
+
+def test_lengths_may_be_a_list_of_traced_numbers():
+    f = jax.jit(lambda n: jk.quantize(jnp.ones((2, 3, 8)), INT8, lengths=[n, 1]))
+    assert_array_equal(f(2).qvalue[0, :2], 127)
