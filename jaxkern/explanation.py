@@ -51,7 +51,7 @@ def _platform(leaves: list[Any]) -> str:
     """Where `jit` would run: with the arguments that were put on a device, else the default."""
     arrays = (x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
     placed = next((next(iter(x.devices())) for x in arrays if x.committed), None)
-    device = placed or jax.config.jax_default_device or jax.default_backend()
+    device = placed or jax.default_device.value or jax.default_backend()
     platform = device if isinstance(device, str) else device.platform
     return "cuda" if platform == "gpu" and dispatch.local_card() else platform
 

@@ -53,7 +53,7 @@ class Op:
     def bind(self, implementation: str | None) -> Outputs:
         checks.one_of("implementation", implementation, dispatch.IMPLEMENTATIONS)
         leaves, tree = jax.tree.flatten(self)
-        call = Call(tree, implementation, jax.config.jax_default_matmul_precision)
+        call = Call(tree, implementation, jax.default_matmul_precision.value)
         outputs = self.primitive.bind(*_vary_together(leaves), call=call)
         return jax.tree.unflatten(jax.tree.structure(_abstract_results(self)), outputs)
 
