@@ -23,9 +23,8 @@ MAX_HEAD_DIM = 128  # kMaxHeadDim in ffi/attention/attention.h
 def softmax_scale(scale: Any, head_dim: int) -> tuple[float, jax.Array | None]:
     """The fields `scale` and `traced_scale`."""
     if isinstance(scale, jax.core.Tracer):
-        traced = checks.array("scale", scale)
-        checks.shape("scale", traced.shape, (), "a scalar")
-        return 1.0, traced.astype(jnp.float32)
+        checks.shape("scale", jnp.shape(scale), (), "a scalar")
+        return 1.0, jnp.asarray(scale, jnp.float32)
     return head_dim**-0.5 if scale is None else checks.number("scale", scale), None
 
 

@@ -27,6 +27,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
 }
 _EXACT_INT8_DEPTH = 2**17 - 1  # The most products of 128 * 128 that int32 can add up.
+_BEFORE_MEASURING = checks.BF16  # What the kernel writes when the quantizer has to follow it.
 
 
 def _factored(x: Operand) -> tuple[jax.Array, jax.Array | None]:
@@ -89,7 +90,7 @@ class Linear(Op):
                 "the same 16-bit or 8-bit dtype for both"
             )
         columns, depth = self.weight.shape
-        written = checks.BF16 if self.out.measured else self.out.dtype
+        written = _BEFORE_MEASURING if self.out.measured else self.out.dtype
         for side, size, dtype in (("input", depth, self.x.dtype), ("output", columns, written)):
             if size * dtype.itemsize % 16 or size * dtype.itemsize > rows.MAX_EXTENT:
                 multiple = 16 // dtype.itemsize
@@ -114,7 +115,7 @@ class Linear(Op):
                 **tiling.choose(math.prod(shape[:-1]), shape[-1], promotes, card)._asdict(),
             )
 
-        return launch_with_scale(matmul, self.out, checks.BF16, self.lengths, card)
+        return launch_with_scale(matmul, self.out, _BEFORE_MEASURING, self.lengths, card)
 
 
 def linear(

@@ -26,7 +26,7 @@ class Visibility:
     mask: jax.Array | None
     query_lengths: jax.Array | None
     key_lengths: jax.Array | None
-    segment_ids: jax.Array | None
+    segment_ids: jax.Array | None  # Renumbered, so that no two runs share an id.
     # Query q sees keys q - window_left to q + window_right. None is no limit.
     window_left: int | None = static()
     window_right: int | None = static()
@@ -49,8 +49,8 @@ class Visibility:
         if self.key_lengths is not None:
             terms.append(rows.is_real(self.key_lengths, keys)[..., None, None, :])
         if self.segment_ids is not None:
-            runs = _runs(self.segment_ids)
-            terms.append(runs[..., None, :, None] == runs[..., None, None, :])
+            ids = self.segment_ids
+            terms.append(ids[..., None, :, None] == ids[..., None, None, :])
         return functools.reduce(operator.and_, terms) if terms else None
 
 
@@ -105,9 +105,7 @@ def visibility(
             raise ValueError(f"segment_ids needs as many keys as queries, got {keys} and {queries}")
         segment_ids = checks.wide_integers("segment_ids", segment_ids)
         checks.shape("segment_ids", segment_ids.shape, (*batch, queries), "[batch, length]")
-        if checks.exceeds_int32(segment_ids.dtype):
-            segment_ids = _runs(segment_ids)
-        segment_ids = jnp.asarray(segment_ids, jnp.int32)
+        segment_ids = jnp.asarray(_runs(segment_ids), jnp.int32)
     left, right = _window(local_window_size)
     right = 0 if checks.flag("is_causal", is_causal) else right
     return Visibility(bias, mask, query_lengths, key_lengths, segment_ids, left, right)
