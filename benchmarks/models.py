@@ -14,5 +14,5 @@ def reports() -> Iterator[str]:
     for size, batch, length in _BATCHES:
         model = encoders.generated(*_SIZES[size])
         ids = np.random.default_rng(0).integers(len(model.words), size=(batch, length))
-        measurements = list(encoders.compare(model, ids, np.ones(ids.shape, bool), duration=1.5))
+        measurements = encoders.compare(model, ids, np.ones(ids.shape, bool), duration=1.5)
         yield f"BERT-{size}, {batch} x {length}\n{encoders.report(measurements)}"

@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Device: {jax.devices()[0].device_kind}, with JAX {jax.__version__}")
     print(f"Model:  {len(model.blocks)} blocks of width {model.words.shape[1]}; {source}")
     print(f"Batch:  {ids.shape[0]} x {ids.shape[1]}, with {real.sum()} real tokens\n", flush=True)
-    measurements = list(encoders.compare(model, ids, real, duration=1.0))
+    measurements = encoders.compare(model, ids, real, duration=1.0)
     print(encoders.report(measurements))
     print(f"\nThe ops of {measurements[-1].name}:\n{measurements[-1].steps}")
 

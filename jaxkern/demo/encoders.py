@@ -1,7 +1,7 @@
 """One encoder in each precision, measured beside plain JAX."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +13,6 @@ from jaxkern.block import Block, Norm
 from jaxkern.demo import measure, plain
 from jaxkern.explanation import Explanation, explain
 from jaxkern.models import Model
-
-PRECISIONS = ("bfloat16", "int8", "fp8")
 
 
 class Measurement(NamedTuple):
@@ -43,13 +41,7 @@ def encode(model: Model, ids: jax.Array, real: jax.Array) -> jax.Array:
     return model(ids, real)
 
 
-def compare(
-    model: Model,
-    ids: np.ndarray,
-    real: np.ndarray,
-    duration: float,
-    precisions: Sequence[str] = PRECISIONS,
-) -> Iterator[Measurement]:
+def compare(model: Model, ids: np.ndarray, real: np.ndarray, duration: float) -> list[Measurement]:
     """Plain JAX first, then jaxkern in each precision. Padding must be on the right."""
     batch = jnp.asarray(ids), jnp.asarray(real)
     with jax.default_matmul_precision("float32"):
@@ -62,10 +54,12 @@ def compare(
 
     halved = plain.cast(model)
     lengths = None if real.all() else jnp.asarray(real.sum(axis=-1), jnp.int32)
-    yield measured("plain JAX, bfloat16", jax.jit(plain.encode), halved, batch[0], lengths)
-    for precision in precisions:
-        variant = halved if precision == "bfloat16" else models.quantize(model, precision)
-        yield measured(f"jaxkern, {precision}", encode, variant, *batch)
+    return [
+        measured("plain JAX, bfloat16", jax.jit(plain.encode), halved, batch[0], lengths),
+        measured("jaxkern, bfloat16", encode, halved, *batch),
+        measured("jaxkern, int8", encode, models.quantize(model, "int8"), *batch),
+        measured("jaxkern, fp8", encode, models.quantize(model, "fp8"), *batch),
+    ]
 
 
 def kernel_count(steps: Explanation) -> str:
