@@ -69,8 +69,9 @@ struct TileTerms {
   }
 };
 
-// Unrolled, the output stage outgrows the instruction cache. So all strips pass through the same
-// code in the same registers, and only fetching the next one differs.
+// All strips pass through the same code in the same registers, and only fetching the next one
+// differs. Unrolled, with every activation and dtype for each strip, the kernel is three times
+// as large.
 template <class Loop>
 __device__ __forceinline__ void write_tile(const typename Loop::Slab (&sums)[Loop::kSlabs],
                                            const float (&row_scales)[Loop::kSlabs][2],
