@@ -40,9 +40,21 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(ffi)
 
-add_library(portable OBJECT ffi/attention/portable.cu ffi/convert/convert.cu ffi/norm/norm.cu)
+add_library(
+  portable OBJECT
+  ffi/attention/floats.cu
+  ffi/attention/halves.cu
+  ffi/convert/convert.cu
+  ffi/convert/pack.cu
+  ffi/convert/small_groups.cu
+  ffi/norm/any.cu
+  ffi/norm/int8.cu
+  ffi/norm/norm.cu
+  ffi/tokens/move.cu
+  ffi/tokens/select.cu
+  ffi/tokens/sort.cu)
 
-add_library(hopper OBJECT)
+add_library(hopper OBJECT ffi/attention/hopper_tf32.cu)
 foreach(dtype F8 I8 BF16 F16)
   configure_file(ffi/linear/hopper/instance.cu.in linear_${dtype}.cu @ONLY)
   target_sources(hopper PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/linear_${dtype}.cu")
@@ -62,7 +74,8 @@ nanobind_add_module(
   ffi/convert/handler.cc
   ffi/linear/handler.cc
   ffi/linear/hopper/tensor_map.cc
-  ffi/norm/handler.cc)
+  ffi/norm/handler.cc
+  ffi/tokens/handler.cc)
 target_link_libraries(_ffi PRIVATE portable hopper)
 target_include_directories(_ffi SYSTEM PRIVATE "${xla_include}"
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

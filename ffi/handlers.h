@@ -8,10 +8,16 @@
 namespace jaxkern {
 
 void run_attention(const Call& call);
-void run_convert(const Call& call);
+void run_dequantize(const Call& call);
 void run_embedding_lookup(const Call& call);
+void run_gather_tokens(const Call& call);
 void run_linear(const Call& call);
+void run_pack_int4(const Call& call);
 void run_packed_attention(const Call& call);
+void run_quantize(const Call& call);
+void run_sample_tokens(const Call& call);
+void run_scatter_tokens(const Call& call);
 void run_skip_layer_norm(const Call& call);
+void run_sort_tokens(const Call& call);
 
 }  // namespace jaxkern

@@ -47,13 +47,18 @@ nb::capsule capsule() {
 NB_MODULE(_ffi, module) {
   using namespace jaxkern;
   nb::dict handlers;
-  handlers["dequantize"] = capsule<run_convert>();
+  handlers["dequantize"] = capsule<run_dequantize>();
   handlers["dot_product_attention"] = capsule<run_attention>();
   handlers["embedding_lookup"] = capsule<run_embedding_lookup>();
+  handlers["gather_tokens"] = capsule<run_gather_tokens>();
   handlers["linear"] = capsule<run_linear>();
   handlers["multihead_attention"] = capsule<run_packed_attention>();
-  handlers["quantize"] = capsule<run_convert>();
+  handlers["pack_int4"] = capsule<run_pack_int4>();
+  handlers["quantize"] = capsule<run_quantize>();
+  handlers["sample_tokens"] = capsule<run_sample_tokens>();
+  handlers["scatter_tokens"] = capsule<run_scatter_tokens>();
   handlers["skip_layer_norm"] = capsule<run_skip_layer_norm>();
+  handlers["sort_tokens"] = capsule<run_sort_tokens>();
   module.attr("handlers") = handlers;
   module.attr("jaxlib_version") = JAXKERN_JAXLIB_VERSION;
   module.def("driver_version", [] {

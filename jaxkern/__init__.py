@@ -5,7 +5,7 @@ import pkgutil
 # Run from a checkout, this folder would otherwise hide the kernels of an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxkern import models
+from jaxkern import interop, models
 from jaxkern.block import Block, Dense, Norm
 from jaxkern.explanation import Explanation, Step, explain
 from jaxkern.formats import Format
@@ -15,6 +15,8 @@ from jaxkern.ops.linear import linear, linear_skip_layer_norm
 from jaxkern.ops.multihead import multihead_attention
 from jaxkern.ops.norm import layer_norm, skip_layer_norm
 from jaxkern.ops.quantize import dequantize, fake_quantize, quantize
+from jaxkern.ops.sampling import sample_tokens, sort_tokens
+from jaxkern.ops.tokens import gather_tokens, scatter_tokens
 from jaxkern.qarray import QArray
 from jaxkern.recipes import Recipe, quantize_blocks
 from jaxkern.stack import transformer_block, transformer_stack
@@ -33,6 +35,8 @@ __all__ = [
     "embedding_lookup",
     "explain",
     "fake_quantize",
+    "gather_tokens",
+    "interop",
     "layer_norm",
     "linear",
     "linear_skip_layer_norm",
@@ -40,7 +44,10 @@ __all__ = [
     "multihead_attention",
     "quantize",
     "quantize_blocks",
+    "sample_tokens",
+    "scatter_tokens",
     "skip_layer_norm",
+    "sort_tokens",
     "transformer_block",
     "transformer_stack",
 ]

@@ -70,6 +70,13 @@ def integers(name: str, value: Any) -> jax.Array:
     return jnp.asarray(value.astype(np.int32))
 
 
+def token_indices(value: Any) -> jax.Array:
+    result = integers("indices", value)
+    if result.ndim == 0:
+        raise ValueError("indices must be [..., keep], got a scalar")
+    return result
+
+
 def shape(name: str, got: Shape, needed: Shape, meaning: str) -> None:
     if tuple(got) != tuple(needed):
         raise ValueError(f"{name} must have shape {tuple(needed)} ({meaning}), got {tuple(got)}")

@@ -1,19 +1,27 @@
 """The compiled kernels: loading them, and calling a handler."""
 
 import importlib
+import math
 import re
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
 
+from jaxkern.checks import Shape
+from jaxkern.formats import Format
 from jaxkern.qarray import Operand, QArray, assemble
 from jaxkern.results import Result
 
 BUILD_COMMAND = "JAXKERN_CUDA=ON pip install . (in a checkout of jaxkern)"
+
+# XLA may pass a slice in place, at an address that no kernel can read. A handler moves such an
+# operand into spare memory first. One above this size is not worth the room, so XLA copies it.
+_SPARED_BYTES = 2**27
 
 
 def _release(version: str) -> list[int]:
@@ -45,40 +53,90 @@ def _attribute(value: Any) -> Any:
     return np.float32(value) if isinstance(value, float) else np.int64(value)
 
 
+def _terms(name: str, shape: Shape, group_size: int | None, *terms: Any) -> dict[str, Any]:
+    """A scale and an optional offset as a kernel indexes them: for all rows, or for each."""
+    present = [term for term in terms if term is not None]
+    *rows, groups = jnp.broadcast_shapes((1,) * len(shape), *(term.shape for term in present))
+    full = (*(rows if math.prod(rows) == 1 else shape[:-1]), groups)
+    names = (f"{name}_scale", f"{name}_offset")
+    named = {
+        key: jnp.broadcast_to(term, full) if term.size != math.prod(full) else term
+        for key, term in zip(names, present, strict=False)
+    }
+    return named | ({f"{name}_group": group_size} if groups > 1 else {})
+
+
+def _operand(name: str, value: Operand) -> dict[str, Any]:
+    if not isinstance(value, QArray):
+        return {name: value}
+    return {name: value.qvalue} | _terms(
+        name, value.shape, value.group_size, value.scale, value.offset
+    )
+
+
+def _rounding(name: str, shape: Shape, fmt: Format) -> dict[str, Any]:
+    """What a kernel must be told in order to round a result."""
+    told = {f"{name}_codes": fmt.dtype.name, f"{name}_premultiply": fmt.premultiply}
+    if fmt.scale is not None:
+        return told | _terms(name, shape, fmt.group_size, fmt.scale)
+    return told | {
+        f"{name}_group": min(fmt.group_size or shape[-1], shape[-1]),
+        f"{name}_symmetric": fmt.symmetric,
+        f"{name}_full_range": fmt.full_range,
+    }
+
+
 def custom_call(
     handler: str,
     operands: Mapping[str, Operand | None],
     results: Mapping[str, Result],
+    overwrites: Mapping[str, str] | None = None,
     **attributes: Any,
 ) -> dict[str, Operand]:
-    """Calls a handler with named buffers; `ffi/common/call.h` is the other side."""
-    inputs: dict[str, jax.Array] = {}
+    """Calls a handler with named buffers; `ffi/common/call.h` is the other side.
+
+    `overwrites` maps an operand to the result that takes over its buffer.
+    """
+    told, outputs = dict(attributes), {}
     for name, value in operands.items():
-        if isinstance(value, QArray):
-            inputs[name] = value.qvalue
-            inputs[f"{name}_scale"] = (value if value.scale.size == 1 else value.broadcast()).scale
-        elif value is not None:
-            inputs[name] = value
-
-    outputs: dict[str, jax.ShapeDtypeStruct] = {}
+        told |= {} if value is None else _operand(name, value)
     for name, result in results.items():
-        abstract, fmt = result.abstract(), result.format.quantized
-        outputs[name] = abstract if fmt is None else abstract.qvalue
-        if result.format.measured:
+        outputs[name] = jax.ShapeDtypeStruct(result.shape, result.format.dtype)
+        if fmt := result.format.quantized:
+            told |= _rounding(name, result.shape, fmt)
+        if result.format.has_codes and result.format.measured:
+            abstract = result.abstract()
             outputs[f"{name}_scale"] = abstract.scale
-        elif fmt is not None:
-            inputs[f"{name}_scale"] = fmt.scale.reshape(abstract.scale.shape)
+            if abstract.offset is not None:
+                outputs[f"{name}_offset"] = abstract.offset
 
-    arrays = jax.ffi.ffi_call(f"jaxkern_{handler}", list(outputs.values()))(
-        *inputs.values(),
+    inputs = {name: value for name, value in told.items() if isinstance(value, jax.Array)}
+    settings = {n: _attribute(v) for n, v in told.items() if n not in inputs and v is not None}
+    spare = sum(-(-x.nbytes // 16) * 16 for x in inputs.values() if x.nbytes <= _SPARED_BYTES)
+    outputs["spare"] = jax.ShapeDtypeStruct((spare,), jnp.uint8)
+    aliases = {list(inputs).index(a): list(outputs).index(b) for a, b in (overwrites or {}).items()}
+    call = jax.ffi.ffi_call(
+        f"jaxkern_{handler}", list(outputs.values()), input_output_aliases=aliases
+    )
+    arrays = call(
+        *(
+            x if x.nbytes <= _SPARED_BYTES else jax.lax.optimization_barrier(x)
+            for x in inputs.values()
+        ),
         operands="".join(f"{name}," for name in inputs),
         results="".join(f"{name}," for name in outputs),
-        **{name: _attribute(value) for name, value in attributes.items()},
+        **settings,
     )
-    buffers = inputs | dict(zip(outputs, arrays, strict=True))
-    return {
-        name: buffers[name]
-        if (fmt := result.format.quantized) is None
-        else assemble(buffers[name], buffers[f"{name}_scale"], group_size=fmt.group_size)
-        for name, result in results.items()
-    }
+    written = dict(zip(outputs, arrays, strict=True))
+
+    def assembled(name: str, result: Result) -> Operand:
+        fmt = result.format.quantized
+        if fmt is None or not result.format.has_codes:
+            return written[name]
+        if fmt.scale is not None:
+            scale = fmt.scale.reshape(result.abstract().scale.shape)
+            return assemble(written[name], scale, None, fmt.group_size)
+        scale, offset = written[f"{name}_scale"], written.get(f"{name}_offset")
+        return assemble(written[name], scale, offset, fmt.group_size)
+
+    return {name: assembled(name, result) for name, result in results.items()}

@@ -76,6 +76,10 @@ class Call(NamedTuple):
                 {name: result.format.encode(values[name]) for name, result in op.results().items()}
             )
 
+    def kernel(self, *leaves: jax.Array) -> list[jax.Array]:
+        with jax.default_matmul_precision(self.precision):
+            return jax.tree.leaves(self.op(leaves).launch(dispatch.target_card()))
+
     def __repr__(self) -> str:
         return f"Call(implementation={self.implementation!r})"
 
@@ -136,13 +140,10 @@ def _lower(for_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
     if reason and call.implementation == "cuda":
         raise ValueError(f'{op.name} cannot run with implementation="cuda": {reason}')
 
-    def kernel(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(call.op(leaves).launch(dispatch.target_card()))
-
     # The shape rule has settled the shardings, so the body is traced without them.
     plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        rule = mlir.lower_fun(call.fallback if reason else kernel)
+        rule = mlir.lower_fun(call.fallback if reason else call.kernel)
         return rule(context.replace(avals_in=plain), *operands)
 
 

@@ -15,8 +15,17 @@ from jaxkern.qarray import Operand, QArray, assemble, group_shape
 
 @node
 class ResultFormat:
+    """With `quantized`, `dtype` is usually that of its codes.
+
+    A float dtype holds the values that the codes stand for, and int8 may hold int4 codes.
+    """
+
     dtype: np.dtype = static()
     quantized: Format | None = None
+
+    @property
+    def has_codes(self) -> bool:
+        return self.dtype in checks.CODES and self.quantized is not None
 
     @property
     def measured(self) -> bool:
@@ -26,7 +35,8 @@ class ResultFormat:
         """Rounds float32 values, as a reference does last."""
         if self.quantized is None:
             return values.astype(self.dtype)
-        return codec.encode(values, self.quantized)
+        q = codec.encode(values, self.quantized)
+        return q if self.has_codes else codec.decode(q).astype(self.dtype)
 
 
 class Result(NamedTuple):
@@ -39,7 +49,7 @@ class Result(NamedTuple):
         """The array or QArray, with a `ShapeDtypeStruct` for each leaf."""
         values = jax.ShapeDtypeStruct(self.shape, self.format.dtype)
         fmt = self.format.quantized
-        if fmt is None:
+        if fmt is None or not self.format.has_codes:
             return values
         groups = group_shape(self.shape, fmt.group_size)
         if fmt.scale is not None:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxkern as jk
-from tests.oracles import FP8, normal, stored
+from tests.oracles import FP8, grouped, normal, stored
 
 BATCH = 4
 
@@ -39,9 +39,14 @@ def examples(kind="bf16", codes="fp8"):
     qkv = {"qkv_weight": make("qkv", 192, 64, kind=codes)}
     masks = {"bias": make("bias", BATCH, 1, 1, 6), "key_value_seq_lengths": np.int32([6, 3, 5, 1])}
     static = {"fmt": jk.Format(FP8, scale=np.float32(0.01))}
+    tokens = {"x": x, "indices": ids[:, :3] % 7}
     return {
         "quantize": Example(jk.quantize, {"x": x}, {}, {"fmt": FP8}, ["quantize"]),
         "quantize-static": Example(jk.quantize, {"x": x}, static, {}, ["quantize"]),
+        "quantize-groups": Example(
+            jk.quantize, {"x": x}, {}, {"fmt": grouped("int4-asymmetric", 16)}, ["quantize"]
+        ),
+        "fake_quantize": Example(jk.fake_quantize, {"x": x}, {}, {"fmt": FP8}, ["quantize"]),
         "dequantize": Example(jk.dequantize, {"q": q}, {}, {}, ["dequantize"]),
         "layer_norm": Example(jk.layer_norm, {"x": x}, norm, {}, ["skip_layer_norm"]),
         "skip_layer_norm": Example(
@@ -49,6 +54,17 @@ def examples(kind="bf16", codes="fp8"):
         ),
         "embedding_lookup": Example(
             jk.embedding_lookup, {"ids": ids}, table, {}, ["embedding_lookup"]
+        ),
+        "sort_tokens": Example(
+            jk.sort_tokens, {"indices": ids * 5 % 24}, {}, {"num_tokens": 24}, ["sort_tokens"]
+        ),
+        "gather_tokens": Example(jk.gather_tokens, tokens, {}, {}, ["gather_tokens"]),
+        "scatter_tokens": Example(
+            jk.scatter_tokens,
+            tokens | {"part": make("part", BATCH, 3, 64)},
+            {},
+            {},
+            ["scatter_tokens"],
         ),
         "linear": Example(jk.linear, {"x": q}, weight, {"activation": "gelu_erf"}, ["linear"]),
         "linear_skip_layer_norm": Example(

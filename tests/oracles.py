@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 import jaxkern as jk
 
 F32, BF16, F16, INT8, FP8 = jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8, jnp.float8_e4m3fn
+INT4 = jnp.int4
 # The largest relative error of rounding to nearest, and the smallest step.
 ROUNDING = {
     np.dtype(F32): (2**-24, 0),
@@ -16,11 +18,25 @@ ROUNDING = {
     np.dtype(F16): (2**-11, 2**-24),
     np.dtype(FP8): (2**-4, 2**-9),
     np.dtype(INT8): (0, 1),
-    np.dtype(jnp.int4): (0, 1),
+    np.dtype(INT4): (0, 1),
 }
-# Every kind of operand that the kernels read, and of result that they write.
+# Every kind of operand that all kernels read, and of result that they all write.
 KINDS = ["bf16", "f16", "f32", "int8", "fp8", "int8-static", "fp8-static"]
+GRIDS = {
+    "int8": {"dtype": INT8},
+    "fp8": {"dtype": FP8},
+    "int4": {"dtype": INT4},
+    "int8-asymmetric": {"dtype": INT8, "symmetric": False},
+    "int4-asymmetric": {"dtype": INT4, "symmetric": False},
+    "int4-full": {"dtype": INT4, "full_range": True},
+    "int8-asymmetric-full": {"dtype": INT8, "symmetric": False, "full_range": True},
+}
 _DTYPES = {"bf16": BF16, "f16": F16, "f32": F32, "int8": INT8, "fp8": FP8}
+
+
+def recorded():
+    """Inputs, and what TensorRT's and DeepSpeed's kernels returned for them."""
+    return np.load(Path(__file__).parent / "ops" / "original_kernels.npz")
 
 
 def normal(name, *shape, deviation=1.0):
@@ -45,11 +61,38 @@ def format_of(kind, largest=8.0):
     return dtype
 
 
+def grouped(grid_name, group_size=None):
+    return jk.Format(**GRIDS[grid_name], group_size=group_size)
+
+
 def _per_value(q, term):
     term = np.asarray(term, np.float64)
     if term.shape[-1] == 1:
         return term
     return np.repeat(term, q.group_size, -1)[..., : q.shape[-1]]
+
+
+def grid(x, fmt):
+    """The scale and the offset that `fmt` measures on `x`."""
+    size = fmt.group_size or x.shape[-1]
+    starts = np.arange(0, x.shape[-1], size)
+    low, high = np.minimum.reduceat(x, starts, -1), np.maximum.reduceat(x, starts, -1)
+    half = {np.dtype(INT8): 128, np.dtype(INT4): 8, np.dtype(FP8): 449}[fmt.dtype]
+    if fmt.symmetric:
+        absmax = np.maximum(-low, high)
+        return np.where(absmax == 0, 1, absmax / (half - 1 + fmt.full_range)), None
+    scale = (high - low) / (2 * half - 1 + fmt.full_range)
+    offset = (high + low) / 2 if fmt.full_range else low + half * scale
+    return np.where(high == low, 1, scale), offset
+
+
+def in_groups(values, fmt):
+    """`values` as a QArray in a measured format."""
+    scale, offset = grid(values, fmt)
+    q = jk.QArray(np.zeros(values.shape, fmt.dtype), scale, offset, fmt.group_size)
+    codes = (values - (0 if offset is None else _per_value(q, offset))) / _per_value(q, scale)
+    codes = codes if fmt.dtype == FP8 else np.rint(codes).astype(np.int8)
+    return jk.QArray(codes.astype(fmt.dtype), scale, offset, fmt.group_size)
 
 
 def exact(x):
@@ -72,6 +115,19 @@ def assert_rounded(got, expected, slack=1e-5):
         f"{wrong.sum()} of {wrong.size} values are wrong, first at {np.argwhere(wrong)[0]}: "
         f"got {exact(got)[wrong][:4]}, expected {expected[wrong][:4]}"
     )
+
+
+def assert_quantized(q, values, fmt, slack=1e-5):
+    """`q` is `values` in a measured format."""
+    scale, offset = grid(values, fmt)
+    assert (q.dtype, q.scale.shape, q.offset is None) == (fmt.dtype, scale.shape, offset is None)
+    np.testing.assert_allclose(q.scale, scale, rtol=1e-6, atol=slack / 7)
+    if offset is not None:
+        np.testing.assert_allclose(q.offset, offset, atol=slack)
+    if fmt.full_range:  # The largest value is clamped.
+        top = jnp.iinfo(fmt.dtype).max * scale + (0 if offset is None else offset)
+        values = np.minimum(values, _per_value(q, top))
+    assert_rounded(q, values, slack)
 
 
 def relative_error(got, expected):

@@ -51,6 +51,12 @@ WRONG = {
         "offset": [1.5, [1, 2], 2**32],
         "dtype": [FP8],
     },
+    "sort_tokens": {"indices": [3, ones(4)], "num_tokens": [0, 2.5, None]},
+    "gather_tokens": {
+        "x": ["text", jk.QArray(ones(4, 6, dtype=INT8), 1)],
+        "indices": [2, ones(4, 3), ones(3, 3, dtype=int), ones(4, 6, 64, 1, dtype=int)],
+    },
+    "scatter_tokens": {"part": [ones(4, 2, 64), ones(4, 3, 64, dtype=F16), None]},
     "linear": {
         "weight": [ones(64, 32), ones(64), ones(2, 64, 64)],
         "bias": [ones(32)],

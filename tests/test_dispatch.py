@@ -38,7 +38,7 @@ def test_each_op_lowers_to_its_custom_call_and_moves_no_data(plan_for, name):
     example = examples()[name]
     text = lowered_for_cuda(example, example.batched, example.shared)
     assert re.findall(r"custom_call @jaxkern_(\w+)", text) == example.handlers
-    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {"custom_call", "reshape"}
+    assert set(re.findall(r"= stablehlo\.(\w+)", text)) <= {"custom_call", "reshape"}
     steps = jk.explain(example, example.batched, example.shared, platform="cuda")
     assert [step.implementation for step in steps] == ["cuda"] * len(example.handlers)
 
@@ -52,14 +52,13 @@ def test_xla_never_lowers_to_a_kernel(name):
 
 X = np.ones((2, 4, 2, 32), BF16)
 UNSUPPORTED = {
-    "int4": lambda **kw: jk.quantize(X, jnp.int4, **kw),
-    "asymmetric": lambda **kw: jk.quantize(X, jk.Format(INT8, symmetric=False), **kw),
-    "groups of 8": lambda **kw: jk.layer_norm(
-        X, X[0, 0, 0], out_format=jk.Format(INT8, group_size=8), **kw
-    ),
+    "weight is int4": lambda **kw: jk.linear(X, jk.QArray(np.ones((8, 32), jnp.int4), 1), **kw),
+    "x is asymmetric": lambda **kw: jk.linear(jk.QArray(X.astype(INT8), 1, 1), X[0, 0], **kw),
+    "num_tokens is 600000": lambda **kw: jk.sort_tokens([1, 0], 600_000, **kw),
+    "whole bytes": lambda **kw: jk.gather_tokens(np.ones(4, jnp.int4), [1], **kw),
     "same 16-bit or 8-bit dtype": lambda **kw: jk.linear(X, np.ones((8, 32), np.float32), **kw),
     "output width is 3": lambda **kw: jk.linear(X, np.ones((3, 32), BF16), **kw),
-    "head_dim is 26": lambda **kw: jk.dot_product_attention(*[X[..., :26]] * 3, **kw),
+    "head_dim is 288": lambda **kw: jk.dot_product_attention(*[np.tile(X, 9)] * 3, **kw),
     "segment_ids": lambda **kw: jk.dot_product_attention(
         X, X, X, segment_ids=np.ones((2, 4), int), **kw
     ),
@@ -114,9 +113,9 @@ def test_explain_looks_inside_control_flow_and_shows_a_table():
         )
 
     steps = jk.explain(f, jnp.ones((2, 8)))
-    assert [step.op for step in steps] == ["quantize", "dequantize"]
-    assert repr(steps).splitlines()[1].split()[:3] == ["quantize", "1", "xla"]
-    assert "<td>dequantize</td>" in steps._repr_html_()
+    assert [step.op for step in steps] == ["fake_quantize"]
+    assert repr(steps).splitlines()[1].split()[:3] == ["fake_quantize", "1", "xla"]
+    assert "<td>fake_quantize</td>" in steps._repr_html_()
 
 
 def test_import_starts_no_backend():

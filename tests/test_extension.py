@@ -17,8 +17,9 @@ from tests.oracles import BF16, F32
         ({}, "x is a missing operand"),
         ({"x": ((4, 16), BF16)}, "out has 32 elements, but needs 64"),
         ({"x": ((4, 8), jnp.int8)}, "x_scale is a missing operand"),
-        ({"x": ((4, 8), jnp.int32)}, "x must hold floats or 8-bit codes"),
-        ({"x": ((4, 8), BF16), "lengths": ((), F32)}, "lengths must be int32"),
+        ({"x": ((4, 8), jnp.int32)}, "x must hold floats or codes"),
+        ({"x": ((4, 8), jnp.int8), "x_scale": ((4,), BF16)}, "x_scale must be float32"),
+        ({"x": ((4, 8), jnp.int8), "x_scale": ((3,), F32)}, "x_scale has 3 elements"),
     ],
 )
 def test_wrong_buffers_are_an_error_and_the_process_goes_on(gpu, operands, message):

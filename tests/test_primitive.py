@@ -1,6 +1,7 @@
 """Every op under JAX's transformations."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
+from jaxkern import extension
 from tests.examples import BATCH, NAMES, examples
 from tests.oracles import INT8, exact, normal, stored
 
@@ -46,6 +48,45 @@ def test_jit_scan_and_numpy_inputs(run, name):
     got = run(jax.jit(scanned, static_argnames="implementation"), example.batched, example.shared)
     eager = run(example, *jax.device_get((example.batched, example.shared)))
     assert_same(got, stacked([eager] * 2))
+
+
+@pytest.mark.parametrize("width", [34, 256])
+def test_scan_over_slices_that_may_not_be_aligned(run, width):
+    def step(x, implementation):
+        options = {"implementation": implementation}
+        q = jk.quantize(x, jnp.int4, **options)
+        normed = jk.layer_norm(x, jnp.ones(width), **options)
+        return q, normed, jk.scatter_tokens(x, normed[:1], np.array([2]), **options)
+
+    def scanned(xs, implementation):
+        return jax.lax.map(functools.partial(step, implementation=implementation), xs)
+
+    values = normal("x", 5, 3, width)
+    xs = stored(values, "bf16")
+    got = run(jax.jit(scanned, static_argnames="implementation"), xs)
+    assert_array_equal(exact(xs), exact(stored(values, "bf16")))
+    assert_same(got, stacked([run(step, x) for x in xs]))
+
+
+@pytest.mark.parametrize(("start", "spared_bytes"), [(1, 2**20), (2, 256), (64, 2**20)])
+def test_slices_that_start_anywhere(run, monkeypatch, start, spared_bytes):
+    monkeypatch.setattr(extension, "_SPARED_BYTES", spared_bytes)
+    jax.clear_caches()
+
+    def f(flat, implementation):
+        x, vector = flat[start : start + 1024].reshape(8, 128), flat[start + 4 : start + 132]
+        options = {"implementation": implementation}
+        heads = x.reshape(1, 8, 2, 64)
+        return (
+            jk.quantize(x, INT8, **options),
+            jk.layer_norm(x, vector, **options),
+            jk.linear(x, x, flat[start : start + 8], **options),
+            jk.dot_product_attention(heads, heads, heads, **options),
+            jk.gather_tokens(x, np.array([3]), **options),
+        )
+
+    flat = stored(normal("x", 2000), "bf16")
+    assert_same(run(jax.jit(f, static_argnames="implementation"), flat), run(f, flat))
 
 
 @every_op
@@ -106,7 +147,7 @@ def test_scan_inside_shard_map(run, name):
     assert_same(got, run(example, example.batched, example.shared))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "quantize" not in name])
+@pytest.mark.parametrize("name", [name for name in NAMES if not re.search("quantize|sort", name)])
 def test_gradients_against_finite_differences(name):
     example = examples("f32", "f32")[name]
     arguments = example.batched | example.shared

@@ -5,7 +5,7 @@
 
 namespace jaxkern {
 
-inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kMaxHeadBytes = 512;
 
 // An array over [batch, head, query, key], with stride 0 where it broadcasts.
 struct ScoreArray {
@@ -18,13 +18,14 @@ struct ScoreArray {
 };
 
 struct AttentionArgs {
-  // [batch, length, heads, head_dim] in `dtype`, with `*_stride` elements from token to token.
-  const uint16_t* query;
-  const uint16_t* key;
-  const uint16_t* value;
+  // [batch, length, heads, head_dim] in `dtype`, with `*_stride` bytes from token to token.
+  const char* query;
+  const char* key;
+  const char* value;
   int64_t query_stride;
   int64_t key_stride;
   DType dtype;
+  bool full_precision;  // False multiplies float32 in TF32.
 
   int batch;
   int queries;
@@ -43,10 +44,13 @@ struct AttentionArgs {
   int window_left;
   int window_right;
 
-  Sink out;          // Like `query`, but dense. Its scale cannot be measured.
+  Sink out;          // Like `query`, but dense. Codes have one static scale.
   float* logsumexp;  // [batch, queries, heads], optional.
 };
 
-cudaError_t attention(const AttentionArgs& args, cudaStream_t stream);
+// These need at least one query.
+cudaError_t attention_on_halves(const AttentionArgs& args, cudaStream_t stream);
+cudaError_t attention_on_floats(const AttentionArgs& args, cudaStream_t stream);
+cudaError_t attention_in_tf32_on_hopper(const AttentionArgs& args, cudaStream_t stream);
 
 }  // namespace jaxkern

@@ -29,18 +29,18 @@ int window(const Call& call, std::string_view name) {
   return std::clamp<int64_t>(call.attribute<int64_t>(name), 0, kMaxExtent);
 }
 
-const uint16_t* halves(const Buffer& buffer, DType dtype, int64_t size) {
-  require(buffer.dtype() == dtype && byte_width(dtype) == 2, buffer.name(),
-          "must be bfloat16 or float16, like the query");
-  require(aligned16(buffer.data()), buffer.name(), "must be aligned to 16 bytes");
+const char* floats(const Buffer& buffer, DType dtype, int64_t size) {
+  require(buffer.dtype() == dtype && is_float(dtype), buffer.name(),
+          "must hold floats of the query's dtype");
   buffer.require_size(size);
-  return static_cast<const uint16_t*>(buffer.data());
+  return static_cast<const char*>(buffer.aligned_data());
 }
 
 // `args` has Q, K, V and their sizes.
 void finish_and_launch(const Call& call, AttentionArgs args) {
-  require(args.head_dim > 0 && args.head_dim % 8 == 0 && args.head_dim <= kMaxHeadDim, "head_dim",
-          "must be a multiple of 8, up to 128");
+  require(args.head_dim > 0 && args.head_dim % 8 == 0 &&
+              args.head_dim <= kMaxHeadBytes / byte_width(args.dtype),
+          "head_dim", "must be a multiple of 8, up to 512 bytes");
   require(args.heads > 0 && args.key_heads > 0 && args.heads % args.key_heads == 0, "heads",
           "must be a multiple of the key's heads");
   const int64_t rows = int64_t{args.batch} * args.queries * args.heads;
@@ -56,11 +56,15 @@ void finish_and_launch(const Call& call, AttentionArgs args) {
   require(!args.mask.data || args.mask.dtype == DType::kBool, "mask", "must be boolean");
   args.query_lengths = call.optional_ints("query_lengths", args.batch);
   args.key_lengths = call.optional_ints("key_lengths", args.batch);
-  args.out = call.sink("out", rows, args.head_dim);
-  require(!args.out.measured_scale, "out", "needs a static scale");
-  require(aligned16(args.out.data), "out", "must be aligned to 16 bytes");
+  args.out = call.simple_sink("out", rows, args.head_dim);
   if (call.has_output("logsumexp")) args.logsumexp = call.output("logsumexp").as<float>(rows);
-  check_launch(attention(args, call.stream()));
+  if (rows == 0) return;
+  args.full_precision = call.attribute<bool>("full_precision");
+  const bool hopper = call.attribute<bool>("hopper");
+  const auto kernel = args.dtype != DType::kF32        ? attention_on_halves
+                      : hopper && !args.full_precision ? attention_in_tf32_on_hopper
+                                                       : attention_on_floats;
+  check_launch(kernel(args, call.stream()));
 }
 
 // Takes the query's sizes from a buffer that ends in [length, ..., heads, head_dim].
@@ -74,6 +78,10 @@ AttentionArgs query_sizes(const Buffer& query, int length_axis) {
   return args;
 }
 
+int64_t token_bytes(const AttentionArgs& args, int heads) {
+  return int64_t{heads} * args.head_dim * byte_width(args.dtype);
+}
+
 }  // namespace
 
 void run_attention(const Call& call) {
@@ -81,12 +89,12 @@ void run_attention(const Call& call) {
   AttentionArgs args = query_sizes(query, -3);
   args.keys = key.dim(-3);
   args.key_heads = key.dim(-2);
-  args.query_stride = int64_t{args.heads} * args.head_dim;
-  args.key_stride = int64_t{args.key_heads} * args.head_dim;
-  const int64_t key_size = args.key_stride * args.keys * args.batch;
-  args.query = halves(query, args.dtype, query.size());
-  args.key = halves(key, args.dtype, key_size);
-  args.value = halves(call.input("value"), args.dtype, key_size);
+  args.query_stride = token_bytes(args, args.heads);
+  args.key_stride = token_bytes(args, args.key_heads);
+  const int64_t key_size = int64_t{args.key_heads} * args.head_dim * args.keys * args.batch;
+  args.query = floats(query, args.dtype, query.size());
+  args.key = floats(key, args.dtype, key_size);
+  args.value = floats(call.input("value"), args.dtype, key_size);
   finish_and_launch(call, args);
 }
 
@@ -97,9 +105,9 @@ void run_packed_attention(const Call& call) {
   AttentionArgs args = query_sizes(qkv, -4);
   args.keys = args.queries;
   args.key_heads = args.heads;
-  const int64_t width = int64_t{args.heads} * args.head_dim;
+  const int64_t width = token_bytes(args, args.heads);
   args.query_stride = args.key_stride = 3 * width;
-  args.query = halves(qkv, args.dtype, qkv.size());
+  args.query = floats(qkv, args.dtype, qkv.size());
   args.key = args.query + width;
   args.value = args.key + width;
   finish_and_launch(call, args);

@@ -11,8 +11,8 @@
 
 namespace jaxkern {
 
-inline constexpr int kKeyTile = 64;
-using Scores = float[kKeyTile / 8][4];
+template <int N>
+using Scores = float[N][4];
 
 // Only a bias of -inf hides a key, so the most negative floats must stay finite in base 2.
 __device__ __forceinline__ float to_base2(float bias) {
@@ -44,20 +44,34 @@ class ScoreRule {
     return to_base2(decode_float(bias.dtype, load_float_bits(bias.data, bias.dtype, index)));
   }
 
-  // For 16 queries from `query` and a tile of keys from `key`, whose key terms are `terms`.
-  template <bool kPairwise>
-  __device__ __forceinline__ void apply(Scores& scores, int query, int key,
+  // Whether a key before `end` may have a term other than 0.
+  __device__ bool has_terms(int end) const {
+    return end > keys || args_.bias.data || args_.mask.data;
+  }
+
+  // For 16 queries from `query` and a tile of keys from `key`, whose key terms are `terms` or 0.
+  template <bool kPairwise, int N>
+  __device__ __forceinline__ void apply(Scores<N>& scores, int query, int key,
                                         const float* terms) const {
+    const auto scale_and_add = [&](auto term_of) {
 #pragma unroll
-    for (int n = 0; n < kKeyTile / 8; ++n) {
-      const float2 term = reinterpret_cast<const float2*>(terms)[4 * n + threadIdx.x % 4];
+      for (int n = 0; n < N; ++n) {
+        const float2 term = term_of(n);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) scores[n][i] = scores[n][i] * scale_ + (i % 2 ? term.y : term.x);
+        for (int i = 0; i < 4; ++i)
+          scores[n][i] = scores[n][i] * scale_ + (i % 2 ? term.y : term.x);
+      }
+    };
+    if (terms) {
+      scale_and_add(
+          [&](int n) { return reinterpret_cast<const float2*>(terms)[4 * n + threadIdx.x % 4]; });
+    } else {
+      scale_and_add([](int) { return float2{}; });
     }
     if constexpr (kPairwise) apply_pairwise(scores, query, key);
 
     const int left = args_.window_left, right = args_.window_right;
-    if (key + kKeyTile - 1 - query > right || query + 15 - key > left) {
+    if (key + 8 * N - 1 - query > right || query + 15 - key > left) {
       for_each(scores, query, key, [&](float& score, int q, int k) {
         if (k - q > right || q - k > left) score = -INFINITY;
       });
@@ -69,11 +83,11 @@ class ScoreRule {
     return lengths ? min(max(lengths[batch], 0), most) : most;
   }
 
-  template <class F>
-  __device__ __forceinline__ static void for_each(Scores& scores, int query, int key, F f) {
+  template <int N, class F>
+  __device__ __forceinline__ static void for_each(Scores<N>& scores, int query, int key, F f) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < kKeyTile / 2; ++i) {
+    for (int i = 0; i < 4 * N; ++i) {
       f(scores[i / 4][i % 4], query + lane / 4 + i / 2 % 2 * 8,
         key + i / 4 * 8 + lane % 4 * 2 + i % 2);
     }
@@ -88,14 +102,16 @@ class ScoreRule {
   }
 
   // Padding reads the entry of the last real query or key, and its score is never used.
-  __device__ __forceinline__ void apply_pairwise(Scores& scores, int query, int key) const {
+  template <int N>
+  __device__ __forceinline__ void apply_pairwise(Scores<N>& scores, int query, int key) const {
     const ScoreArray &bias = args_.bias, &mask = args_.mask;
     if (bias.query_stride) {
-      with_float_dtype(bias.dtype, [&](auto tag) {
+      Floats::with(bias.dtype, [&](auto tag) {
         for_each(scores, query, key, [&](float& score, int q, int k) {
           const char* row = static_cast<const char*>(bias.data) +
                             row_start(bias, min(q, queries - 1)) * byte_width(tag.value);
-          score += to_base2(Packed<tag.value, 1>::load(row, min(k, keys - 1) * bias.key_stride)[0]);
+          const int index = min(k, keys - 1) * bias.key_stride;
+          score += to_base2(decode<tag.value>(load_float_bits(row, tag.value, index)));
         });
       });
     }

@@ -8,8 +8,8 @@ namespace jaxkern {
 class OnlineSoftmax {
  public:
   // Turns scores into unnormalized weights, and rescales the weighted sum so far to match.
-  template <int N>
-  __device__ __forceinline__ void update(Scores& scores, float (&out)[N][4]) {
+  template <int N, int D>
+  __device__ __forceinline__ void update(Scores<N>& scores, float (&out)[D][4]) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float largest = max_[h];

@@ -1,4 +1,4 @@
-// Conversion between float32 and the stored dtypes, and vector loads and stores of them.
+// Conversion between float32 and the stored dtypes.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -14,104 +14,74 @@ namespace jaxkern {
 template <DType T>
 using Tag = std::integral_constant<DType, T>;
 
-// Calls `f(Tag<dtype>)`. Put whole loops inside `f`, so that the branch is taken once.
-template <class F>
-__device__ __forceinline__ void with_float_dtype(DType dtype, F f) {
-  if (dtype == DType::kBF16) {
-    f(Tag<DType::kBF16>{});
-  } else if (dtype == DType::kF32) {
-    f(Tag<DType::kF32>{});
-  } else {
-    f(Tag<DType::kF16>{});
+// The dtypes that some code is compiled for.
+template <DType kFirst, DType... kOthers>
+struct DTypes {
+  static constexpr bool kHasCodes = (is_code(kFirst) || ... || is_code(kOthers));
+  static constexpr bool has(DType dtype) {
+    return ((dtype == kFirst) || ... || (dtype == kOthers));
   }
-}
 
-template <class F>
-__device__ __forceinline__ void with_dtype(DType dtype, F f) {
-  if (dtype == DType::kF8) {
-    f(Tag<DType::kF8>{});
-  } else if (dtype == DType::kI8) {
-    f(Tag<DType::kI8>{});
-  } else {
-    with_float_dtype(dtype, f);
+  // Calls `f(Tag<dtype>)`. Put whole loops inside `f`, so that the branch is taken once.
+  template <class F>
+  __device__ __forceinline__ static void with(DType dtype, F f) {
+    if constexpr (sizeof...(kOthers) > 0) {
+      if (dtype != kFirst) return DTypes<kOthers...>::with(dtype, f);
+    }
+    f(Tag<kFirst>{});
   }
-}
+};
 
-// The element in the low bits of `bits`.
+using Floats = DTypes<DType::kBF16, DType::kF32, DType::kF16>;
+using Codes = DTypes<DType::kI8, DType::kF8, DType::kI4>;
+using FloatsAndBytes = DTypes<DType::kF8, DType::kI8, DType::kBF16, DType::kF32, DType::kF16>;
+using FloatsAndCodes =
+    DTypes<DType::kI8, DType::kBF16, DType::kF8, DType::kI4, DType::kF32, DType::kF16>;
+
+// The float in the low bits of `bits`.
 template <DType T>
 __device__ __forceinline__ float decode(uint32_t bits) {
   if constexpr (T == DType::kF32) {
     return __uint_as_float(bits);
   } else if constexpr (T == DType::kBF16) {
     return __uint_as_float(bits << 16);
-  } else if constexpr (T == DType::kF16) {
-    return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
-  } else if constexpr (T == DType::kI8) {
-    return static_cast<int8_t>(bits);
   } else {
-    return __half2float(__nv_cvt_fp8_to_halfraw(static_cast<uint8_t>(bits), __NV_E4M3));
+    static_assert(T == DType::kF16);
+    return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
   }
 }
 
-// Two neighbours, rounded half to even, with `low` in the low bits. Codes are multiplied by
-// `factor` first. Both 8-bit dtypes saturate, and NaN becomes 0 in int8.
+// Rounds two neighbours half to even, and shifts them into `word` from below, with `low` lowest.
+// Codes saturate, and NaN becomes the integer 0.
 template <DType T>
-__device__ __forceinline__ uint32_t encode_pair(float low, float high, float factor = 1.f) {
-  if constexpr (is_code(T)) {
-    low *= factor;
-    high *= factor;
-  }
+__device__ __forceinline__ uint32_t push_pair(uint32_t word, float low, float high) {
   if constexpr (T == DType::kBF16) {
     const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
     return reinterpret_cast<const uint32_t&>(pair);
   } else if constexpr (T == DType::kF16) {
     const __half2 pair = __floats2half2_rn(low, high);
     return reinterpret_cast<const uint32_t&>(pair);
+  } else if constexpr (T == DType::kF8) {
+    return word << 16 | __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
   } else if constexpr (T == DType::kI8) {
-    uint32_t pair;
-    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
-        : "=r"(pair)
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+        : "+r"(word)
         : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
-    return pair;
+    return word;
   } else {
-    static_assert(T == DType::kF8);
-    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+    static_assert(T == DType::kI4);
+    asm("cvt.pack.sat.s4.s32.b32 %0, %1, %2, %0;"
+        : "+r"(word)
+        : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+    return word;
   }
 }
 
-// N neighbours as they lie in memory, moved in accesses of up to 16 bytes. N is 1 or 8.
-template <DType T, int N>
-struct alignas(N* byte_width(T) < 16 ? N * byte_width(T) : 16) Packed {
-  static constexpr int kWidth = byte_width(T);
-  using Word = std::conditional_t<(N * kWidth >= 4), uint32_t,
-                                  std::conditional_t<kWidth == 2, uint16_t, uint8_t>>;
-  Word words[N * kWidth / sizeof(Word)];
-
-  // `index` counts elements, and is a multiple of N.
-  __device__ __forceinline__ static Packed load(const void* data, int64_t index) {
-    return *reinterpret_cast<const Packed*>(static_cast<const char*>(data) + index * kWidth);
-  }
-
-  __device__ __forceinline__ float operator[](int i) const {
-    return decode<T>(words[i * kWidth / 4] >> (i * kWidth % 4 * 8));
-  }
-
-  __device__ __forceinline__ static void store(void* data, int64_t index, const float* values,
-                                               float factor) {
-    Packed packed = {};
-    if constexpr (T == DType::kF32) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) packed.words[i] = __float_as_uint(values[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; i += 2) {
-        const uint32_t pair = encode_pair<T>(values[i], values[(i + 1) % N], factor);
-        packed.words[i * kWidth / 4] |= static_cast<Word>(pair << (i * kWidth % 4 * 8));
-      }
-    }
-    *reinterpret_cast<Packed*>(static_cast<char*>(data) + index * kWidth) = packed;
-  }
-};
+// Two neighbours alone. Codes are multiplied by `factor` first.
+template <DType T>
+__device__ __forceinline__ uint32_t encode_pair(float low, float high, float factor = 1.f) {
+  return is_code(T) ? push_pair<T>(0, low * factor, high * factor) : push_pair<T>(0, low, high);
+}
 
 // One element of a float array, in two steps, so that other work can hide the load's latency.
 __device__ __forceinline__ uint32_t load_float_bits(const void* data, DType dtype, int64_t index) {
@@ -121,7 +91,7 @@ __device__ __forceinline__ uint32_t load_float_bits(const void* data, DType dtyp
 
 __device__ __forceinline__ float decode_float(DType dtype, uint32_t bits) {
   float value;
-  with_float_dtype(dtype, [&](auto tag) { value = decode<tag.value>(bits); });
+  Floats::with(dtype, [&](auto tag) { value = decode<tag.value>(bits); });
   return value;
 }
 

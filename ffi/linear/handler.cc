@@ -16,8 +16,8 @@ Activation activation(std::string_view name) {
 
 void require_rows_of_vectors(const Buffer& buffer) {
   const int64_t bytes = int64_t{buffer.dim(-1)} * byte_width(buffer.dtype());
-  require(aligned16(buffer.data()) && bytes % 16 == 0 && bytes <= kMaxExtent, buffer.name(),
-          "must start on, and have rows of, a multiple of 16 bytes, up to 2^30");
+  require(bytes % 16 == 0 && bytes <= kMaxExtent, buffer.name(),
+          "must have rows of a multiple of 16 bytes, up to 2^30");
 }
 
 auto kernel_for(DType dtype) {
@@ -41,13 +41,13 @@ void run_linear(const Call& call) {
   args.x = call.source("x", args.rows, args.depth);
   args.weight = call.source("weight", args.columns, args.depth);
   args.bias = call.optional_vector("bias", args.columns);
-  args.out = call.sink("out", args.rows, args.columns);
+  args.out = call.simple_sink("out", args.rows, args.columns);
   args.real = call.real_rows(x);
   args.activation = activation(call.attribute<std::string_view>("activation"));
   args.fast_accumulation = call.attribute<bool>("fast_accumulation");
   require(args.depth > 0, "x", "must not have an empty last axis");
   require(args.weight.dtype == args.x.dtype, "weight", "must have the dtype of x");
-  require(!args.out.measured_scale, "out", "needs a static scale");
+  require(args.x.plain() && args.weight.plain(), "x and weight", "must have no groups or offsets");
   for (const Buffer& buffer : {x, weight, call.output("out")}) require_rows_of_vectors(buffer);
 
   const auto integer = [&](std::string_view name) -> int { return call.attribute<int64_t>(name); };

@@ -1,54 +1,53 @@
-#include "common/row.cuh"
-#include "norm/norm.h"
+// The norm's usual forms, and the choice among all of them.
+#include "norm/kernel.cuh"
 
 namespace jaxkern {
 namespace {
 
-template <class Team>
-__global__ void __launch_bounds__(kMaxTeam, 2) norm_kernel(const NormArgs args) {
-  const Team team(args.width);
-  const int row = team.row();
-  if (row >= args.rows || !args.real.any_in(row, row + 1)) return;
+// For little work, where the time goes into fetching instructions.
+struct Bfloat16 {
+  using In = Plain<DTypes<DType::kBF16>>;
+  using Out = Plain<FloatsAndBytes>;
+  using Residual = In;
+  static constexpr bool kInterleaves = false;
+  static constexpr bool kSplits = false;
+};
 
-  const auto total = team.keep([&](int first) {
-    auto values = team.read(args.x, row, first);
-    if (args.skip.data) team.merge(values, args.skip, row, first, Add{});
-    team.merge_vector(values, args.bias, first, Add{});
-    return values;
-  });
-  if (args.residual.data && !args.post_norm) team.write(args.residual, total);
+struct AnyPlain {
+  using In = Plain<FloatsAndBytes>;
+  using Out = In;
+  using Residual = In;
+  static constexpr bool kInterleaves = true;
+  static constexpr bool kSplits = false;
+};
 
-  // Measuring from the row's first value keeps the mean exact when it dwarfs the deviation.
-  const float origin = args.rms ? 0.f : team.first_value(total);
-  const auto shifted =
-      team.keep([&](int first) { return total(first).map([&](float v) { return v - origin; }); });
-  const float mean =
-      args.rms ? 0.f : team.reduce(shifted, [](float v) { return v; }, Add{}) / args.width;
-  const auto centred =
-      team.keep([&](int first) { return shifted(first).map([&](float v) { return v - mean; }); });
-  const float variance = team.reduce(centred, [](float v) { return v * v; }, Add{}) / args.width;
-  const float square = variance + args.epsilon;
-  const float inverse_deviation = square == 0.f ? 1.f : rsqrtf(square);
+template <class Form, bool kRagged, int... kVectors>
+bool launch_form(const NormParams& args, cudaStream_t stream) {
+  return Form::In::takes(args.x) && Form::In::takes(args.skip) && Form::Out::takes(args.out) &&
+         Form::Residual::takes(args.residual) && (Form::kInterleaves || !args.interleaved) &&
+         (kRagged || args.width % kVector == 0) &&
+         launch_teams<kRagged, kVectors...>(args.work(), norm_launcher<Form>(args, stream));
+}
 
-  const auto normed = team.keep([&](int first) {
-    auto values = centred(first).map([&](float v) { return v * inverse_deviation; });
-    team.merge_vector(values, args.gamma, first, Multiply{});
-    team.merge_vector(values, args.beta, first, Add{});
-    return values;
-  });
-  if (args.residual.data && args.post_norm) team.write(args.residual, normed);
-  team.write(args.out, normed);
+bool measurable(const Sink& sink, const Rounding& rounding) {
+  return !sink.measured || !sink.scales.grouped || rounding.group_lanes;
 }
 
 }  // namespace
 
-cudaError_t skip_layer_norm(const NormArgs& args, cudaStream_t stream) {
-  const bool aligned = aligned16(args.x.data, args.skip.data, args.bias.data, args.gamma.data,
-                                 args.beta.data, args.out.data, args.residual.data);
-  const RowShape shape{args.rows, args.width, aligned, /*reduces=*/true};
-  return launch_teams(shape, [&]<class Team>(Team*, dim3 grid, dim3 block) {
-    norm_kernel<Team><<<grid, block, 0, stream>>>(args);
-  });
+cudaError_t skip_layer_norm(const NormArgs& call, cudaStream_t stream) {
+  if (call.rows == 0 || call.width == 0) return cudaSuccess;
+  const NormParams args{call, Rounding(call.out, call.out.dtype, call.width),
+                        Rounding(call.residual, call.residual.dtype, call.width)};
+  if (!measurable(args.out, args.out_rounding) ||
+      !measurable(args.residual, args.residual_rounding)) {
+    return cudaErrorInvalidValue;
+  }
+  const bool launched = launch_int8_norm(args, stream) ||
+                        (is_little(args.work()) && launch_form<Bfloat16, false, 1>(args, stream)) ||
+                        launch_form<AnyPlain, false, 1, 2, 3, 4>(args, stream) ||
+                        launch_form<AnyPlain, true, 2>(args, stream);
+  return launched ? cudaGetLastError() : launch_any_norm(args, stream);
 }
 
 }  // namespace jaxkern

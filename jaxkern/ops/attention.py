@@ -49,7 +49,7 @@ class DotProductAttention(AttentionOp):
         return self.attend(*inputs)
 
     def obstacle(self, card: Card) -> str | None:
-        found = rows.format_obstacle(**self._inputs, out=self.results()["out"])
+        found = rows.size_obstacle(**self._inputs, out=self.results()["out"])
         return found or self.shape_obstacle(self._dtype, self.query.shape)
 
     def launch(self, card: Card) -> Outputs:

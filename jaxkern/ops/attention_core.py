@@ -1,23 +1,26 @@
 """The reference and the kernel's limits and launch, for both attention ops."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern import checks, codec
 from jaxkern.checks import Shape
-from jaxkern.dispatch import Card
+from jaxkern.dispatch import HOPPER, Card
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows
-from jaxkern.ops.quantize import launch_with_scale
+from jaxkern.ops.quantize import finish_format, tile_format
 from jaxkern.ops.visibility import Visibility
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
+from jaxkern.qarray import QArray, assemble
 from jaxkern.results import Result, ResultFormat
 
-MAX_HEAD_DIM = 128  # kMaxHeadDim in ffi/attention/attention.h
+MAX_HEAD_BYTES = 512  # kMaxHeadBytes in ffi/attention/attention.h
+# The matmul precisions under which XLA multiplies float32 in TF32 on a GPU.
+_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 
 
 def softmax_scale(scale: Any, head_dim: int) -> tuple[float, jax.Array | None]:
@@ -89,10 +92,8 @@ class AttentionOp(Op):
         }
 
     def shape_obstacle(self, dtype: Any, query: Shape) -> str | None:
-        if dtype == checks.F32:
-            return "the inputs are float32, and the kernel needs 16-bit floats"
-        if query[-1] % 8 or query[-1] > MAX_HEAD_DIM:
-            return f"head_dim is {query[-1]}, and must be a multiple of 8 up to {MAX_HEAD_DIM}"
+        if query[-1] > (most := MAX_HEAD_BYTES // dtype.itemsize):
+            return f"head_dim is {query[-1]}, and in {dtype} the kernel takes up to {most}"
         if math.prod(query[:-1]) > rows.MAX_EXTENT:
             return "there are more than 2**30 queries over all heads"
         if self.visible.segment_ids is not None:
@@ -110,24 +111,44 @@ class AttentionOp(Op):
                 return x
             return jnp.broadcast_to(x, batch + x.shape[-3:])
 
-        def attention(out: ResultFormat) -> Outputs:
-            return custom_call(
-                self.name,
-                {
-                    **operands,
-                    "traced_scale": self.traced_scale,
-                    "bias": whole_batch(visible.bias),
-                    "mask": whole_batch(visible.mask),
-                    "query_lengths": visible.query_lengths,
-                    "key_lengths": visible.key_lengths,
-                },
-                results | {"out": Result(results["out"].shape, out)},
-                scale=self.scale,
-                window_left=_limit(visible.window_left),
-                window_right=_limit(visible.window_right),
-            )
+        head_dim = next(iter(operands.values())).shape[-1]
+        padding = -head_dim % 8
+        if padding:  # The kernel moves vectors of 8, and zeros add nothing to a score.
+            operands = {name: _pad_last(x, padding) for name, x in operands.items()}
+        shape, fmt = results["out"].shape, tile_format(self.out, dtype)
+        padded = (*shape[:-1], shape[-1] // head_dim * (head_dim + padding))
+        outputs = custom_call(
+            self.name,
+            {
+                **operands,
+                "traced_scale": self.traced_scale,
+                "bias": whole_batch(visible.bias),
+                "mask": whole_batch(visible.mask),
+                "query_lengths": visible.query_lengths,
+                "key_lengths": visible.key_lengths,
+            },
+            results | {"out": Result(padded, fmt)},
+            scale=self.scale,
+            window_left=_limit(visible.window_left),
+            window_right=_limit(visible.window_right),
+            hopper=card.capability == HOPPER.capability,
+            full_precision=jax.default_matmul_precision.value not in _TF32,
+        )
 
-        return launch_with_scale(attention, self.out, dtype, None, card)
+        def unpadded(x: jax.Array) -> jax.Array:
+            heads = x.reshape(*shape[:-1], shape[-1] // head_dim, head_dim + padding)
+            return heads[..., :head_dim].reshape(shape)
+
+        out = outputs["out"]
+        if padding and isinstance(out, QArray):
+            out = assemble(unpadded(out.qvalue), out.scale, None, out.group_size)
+        elif padding:
+            out = unpadded(cast(jax.Array, out))
+        return outputs | {"out": finish_format(out, self.out, None, card)}
+
+
+def _pad_last(x: jax.Array, count: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count)])
 
 
 def _limit(window: int | None) -> int:

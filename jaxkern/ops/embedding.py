@@ -43,7 +43,7 @@ class EmbeddingLookup(Op):
         return {"out": jnp.where(present[..., None], values, 0)}
 
     def obstacle(self, card: Card) -> str | None:
-        return rows.format_obstacle(table=self.table, **self.results())
+        return rows.size_obstacle(table=self.table, **self.results())
 
     def launch(self, card: Card) -> Outputs:
         operands = {"table": self.table, "ids": self.ids, "offset": self.offset}

@@ -14,7 +14,7 @@ from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows, tiling
 from jaxkern.ops.norm import skip_layer_norm
-from jaxkern.ops.quantize import launch_with_scale
+from jaxkern.ops.quantize import finish_format, tile_format
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, operand
@@ -37,6 +37,14 @@ def _factored(x: Operand) -> tuple[jax.Array, jax.Array | None]:
     if x.offset is None and x.scale.shape[-1] == 1:
         return x.qvalue, x.scale
     return codec.decode(x), None
+
+
+def _grid_obstacle(q: QArray) -> str | None:
+    if q.dtype == checks.INT4:
+        return "is int4"
+    if q.offset is not None:
+        return "is asymmetric"
+    return f"has groups of {q.group_size}" if q.scale.shape[-1] > 1 else None
 
 
 def _product(x: Operand, weight: Operand) -> jax.Array:
@@ -82,15 +90,18 @@ class Linear(Op):
     def obstacle(self, card: Card) -> str | None:
         if card.capability != (9, 0):
             return f"the matmul kernel needs Hopper, and the card has {card}"
-        if found := rows.format_obstacle(x=self.x, weight=self.weight, **self.results()):
+        if found := rows.size_obstacle(x=self.x, weight=self.weight, **self.results()):
             return found
+        for name, value in (("x", self.x), ("weight", self.weight)):
+            if isinstance(value, QArray) and (found := _grid_obstacle(value)):
+                return f"{name} {found}, which the matmul kernel does not take"
         if self.x.dtype != self.weight.dtype or self.x.dtype == checks.F32:
             return (
                 f"x is {self.x.dtype} and weight is {self.weight.dtype}, and the kernel needs "
                 "the same 16-bit or 8-bit dtype for both"
             )
         columns, depth = self.weight.shape
-        written = _BEFORE_MEASURING if self.out.measured else self.out.dtype
+        written = tile_format(self.out, _BEFORE_MEASURING).dtype
         for side, size, dtype in (("input", depth, self.x.dtype), ("output", columns, written)):
             if size * dtype.itemsize % 16 or size * dtype.itemsize > rows.MAX_EXTENT:
                 multiple = 16 // dtype.itemsize
@@ -104,18 +115,15 @@ class Linear(Op):
     def launch(self, card: Card) -> Outputs:
         shape = self.results()["out"].shape
         promotes = self.x.dtype == checks.FP8 and not self.fast_accumulation
-
-        def matmul(out: ResultFormat) -> Outputs:
-            return custom_call(
-                self.name,
-                {"x": self.x, "weight": self.weight, "bias": self.bias, "lengths": self.lengths},
-                {"out": Result(shape, out)},
-                activation=self.activation or "",
-                fast_accumulation=self.fast_accumulation,
-                **tiling.choose(math.prod(shape[:-1]), shape[-1], promotes, card)._asdict(),
-            )
-
-        return launch_with_scale(matmul, self.out, _BEFORE_MEASURING, self.lengths, card)
+        written = custom_call(
+            self.name,
+            {"x": self.x, "weight": self.weight, "bias": self.bias, "lengths": self.lengths},
+            {"out": Result(shape, tile_format(self.out, _BEFORE_MEASURING))},
+            activation=self.activation or "",
+            fast_accumulation=self.fast_accumulation,
+            **tiling.choose(math.prod(shape[:-1]), shape[-1], promotes, card)._asdict(),
+        )
+        return {"out": finish_format(written["out"], self.out, self.lengths, card)}
 
 
 def linear(

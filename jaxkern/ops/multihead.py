@@ -37,7 +37,7 @@ class PackedAttention(AttentionOp):
 
     def obstacle(self, card: Card) -> str | None:
         query = self.qkv.shape[:-3] + self.qkv.shape[-2:]
-        return rows.format_obstacle(**self.results()) or self.shape_obstacle(self.qkv.dtype, query)
+        return rows.size_obstacle(**self.results()) or self.shape_obstacle(self.qkv.dtype, query)
 
     def launch(self, card: Card) -> Outputs:
         return self.launch_kernel({"qkv": self.qkv}, self.qkv.shape[:-4], self.qkv.dtype, card)
@@ -129,7 +129,10 @@ def multihead_attention(
         out_format=half if isinstance(x, QArray) else x.dtype,
         fast_accumulation=fast_accumulation,
         lengths=lengths,
-        implementation=implementation,
+        # A float32 projection is a library matmul, as it is in Paddle's op.
+        implementation=None
+        if implementation == "cuda" and x.dtype == checks.F32
+        else implementation,
     ).reshape(*batch, length, 3, num_heads, width // num_heads)
     op = PackedAttention(visible, out, *softmax_scale(scale, width // num_heads), qkv)
     return op.bind(implementation)["out"]

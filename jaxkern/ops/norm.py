@@ -1,19 +1,25 @@
 """The residual add, with LayerNorm or RMSNorm."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern import checks, codec
+from jaxkern import checks, codec, interop
+from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
+from jaxkern.formats import Format
 from jaxkern.ops import rows
+from jaxkern.ops.quantize import finish_format
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
-from jaxkern.qarray import Operand, QArray, operand
+from jaxkern.qarray import Operand, QArray, assemble, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
+
+_WARP_GROUPS = (8, 16, 32, 64, 128, 256)  # Rounding::group_lanes in ffi/common/row/writer.cuh
 
 
 @node
@@ -28,6 +34,7 @@ class SkipLayerNorm(Op):
     epsilon: float = static()
     rms: bool = static()
     post_norm: bool = static()
+    interleaved: bool = static()
 
     name = "skip_layer_norm"
     batched = ("x", "skip", "lengths")
@@ -35,10 +42,14 @@ class SkipLayerNorm(Op):
     def results(self) -> dict[str, Result]:
         return {name: Result(self.x.shape, fmt) for name, fmt in self.formats.items()}
 
+    def _real_values(self, x: Operand) -> jax.Array:
+        values = interop.deinterleave(codec.decode(x)) if self.interleaved else codec.decode(x)
+        return cast(jax.Array, rows.without_padding(values, self.lengths))
+
     def reference(self) -> dict[str, jax.Array]:
-        total = codec.decode(rows.without_padding(self.x, self.lengths))
+        total = self._real_values(self.x)
         if self.skip is not None:
-            total += codec.decode(rows.without_padding(self.skip, self.lengths))
+            total += self._real_values(self.skip)
         if self.bias is not None:
             total += codec.decode(self.bias)
 
@@ -52,26 +63,96 @@ class SkipLayerNorm(Op):
         out = centred * jax.lax.rsqrt(jnp.where(square == 0, 1, square)) * codec.decode(self.gamma)
         if self.beta is not None:
             out += codec.decode(self.beta)
-        return {"out": out, "residual": out if self.post_norm else total}
+        values = {"out": out, "residual": out if self.post_norm else total}
+        return jax.tree.map(interop.interleave, values) if self.interleaved else values
 
     def obstacle(self, card: Card) -> str | None:
-        return rows.format_obstacle(x=self.x, skip=self.skip, **self.results())
+        found = rows.size_obstacle(x=self.x, skip=self.skip, **self.results())
+        if not found and self.interleaved:
+            found = rows.size_obstacle(x=Result(_row_shape(self.x.shape), self.formats["out"]))
+        return found
 
     def launch(self, card: Card) -> Outputs:
-        names = ("x", "skip", "gamma", "beta", "bias", "lengths")
-        return custom_call(
+        shape = _row_shape(self.x.shape) if self.interleaved else self.x.shape
+
+        def viewed_as_rows(q: Any) -> Any:
+            """The kernel is given the shape of the rows, and finds their slabs by itself."""
+            if q is None or not self.interleaved:
+                return q
+            return assemble(q.qvalue.reshape(shape), q.scale[..., 0])
+
+        written = {
+            name: fmt if _is_written(name, fmt, shape[-1]) else ResultFormat(checks.F32)
+            for name, fmt in self.formats.items()
+        }
+        outputs = custom_call(
             "skip_layer_norm",
-            {name: getattr(self, name) for name in names},
-            self.results(),
+            {name: viewed_as_rows(getattr(self, name)) for name in ("x", "skip")}
+            | {name: getattr(self, name) for name in ("gamma", "beta", "bias", "lengths")},
+            {name: Result(shape, fmt) for name, fmt in written.items()}
+            | rows.scratch(shape, shape[-1]),
             epsilon=self.epsilon,
             rms=self.rms,
             post_norm=self.post_norm,
+            interleaved=self.interleaved,
         )
+        if self.interleaved:
+            return {name: cast(QArray, outputs[name]).reshape(self.x.shape) for name in written}
+        return {
+            name: finish_format(outputs[name], fmt, self.lengths, card)
+            for name, fmt in self.formats.items()
+        }
+
+
+def _row_shape(interleaved: Shape) -> Shape:
+    *batch, slabs, tokens, slab = interleaved
+    return (*batch, tokens, slabs * slab)
+
+
+def _is_written(name: str, result: ResultFormat, width: int) -> bool:
+    """Whether the norm's kernel writes this format itself. Otherwise the quantizer follows it."""
+    fmt = result.quantized
+    if fmt is None:
+        return True
+    if (fmt.dtype == checks.INT4 and width % 2) or (name != "out" and fmt.premultiply is not None):
+        return False
+    if result.measured and rows.is_grouped(fmt, width):
+        return width % 8 == 0 and fmt.group_size in _WARP_GROUPS
+    return True
 
 
 @node
 class LayerNorm(SkipLayerNorm):
     name = "layer_norm"
+
+
+def _interleaved_rows(x: Operand, skip: Operand | None, formats: dict[str, Any]) -> Shape:
+    """Checks the arguments of TensorRT's op, and returns `[..., tokens, width]`."""
+    if x.ndim < 3 or x.shape[-1] != interop.SLAB or x.shape[-3] == 0:
+        raise ValueError(f"x must be [width / 32, tokens, 32] with interleaved=True, got {x.shape}")
+    for name, q in (("x", x), ("skip", skip)):
+        if q is not None and not (
+            isinstance(q, QArray) and q.dtype == checks.INT8 and interop.has_one_scale(q)
+        ):
+            got = q if isinstance(q, QArray) else q.dtype
+            raise TypeError(
+                f"{name} must be an int8 QArray with one scale and no offset with "
+                f"interleaved=True, got {got}"
+            )
+    for name, fmt in formats.items():
+        if not (
+            isinstance(fmt, Format)
+            and fmt.dtype == checks.INT8
+            and fmt.scale is not None
+            and np.size(fmt.scale) == 1
+            and fmt.group_size is None
+            and fmt.premultiply is None
+        ):
+            raise TypeError(
+                f"{name}_format must be Format(jnp.int8, scale=a number) with interleaved=True, "
+                f"got {fmt}"
+            )
+    return _row_shape(x.shape)
 
 
 def _checked(
@@ -80,22 +161,25 @@ def _checked(
     skip: Any,
     gamma: Any,
     beta: Any,
-    bias: Any,
-    lengths: Any,
     formats: dict[str, Any],
+    *,
     epsilon: float,
     rms: bool,
-    post_norm: bool,
+    lengths: Any,
+    bias: Any = None,
+    post_norm: bool = False,
+    interleaved: bool = False,
 ) -> SkipLayerNorm:
     x = operand("x", x)
     if skip is not None:
         skip = operand("skip", skip)
         checks.shape("skip", skip.shape, x.shape, "that of the values it is added to")
-    gamma = checks.vector("gamma", checks.floats("gamma", gamma), x.shape[-1])
+    interleaved = checks.flag("interleaved", interleaved)
+    shape = _interleaved_rows(x, skip, formats) if interleaved else x.shape
+    gamma = checks.vector("gamma", checks.floats("gamma", gamma), shape[-1])
     default = first_float_dtype(x, skip, gamma)
     results = {
-        name: result_format(f"{name}_format", fmt, x.shape, default)
-        for name, fmt in formats.items()
+        name: result_format(f"{name}_format", fmt, shape, default) for name, fmt in formats.items()
     }
     post_norm = checks.flag("post_norm", post_norm)
     out = results["out"]
@@ -105,13 +189,14 @@ def _checked(
         x,
         skip,
         gamma,
-        checks.vector("beta", beta, x.shape[-1]),
-        checks.vector("bias", bias, x.shape[-1]),
-        rows.row_lengths(lengths, x.shape),
+        checks.vector("beta", beta, shape[-1]),
+        checks.vector("bias", bias, shape[-1]),
+        rows.row_lengths(lengths, shape),
         results,
         checks.number("epsilon", epsilon, least=0),
         checks.flag("rms", rms),
         post_norm,
+        interleaved,
     )
 
 
@@ -127,6 +212,7 @@ def skip_layer_norm(
     post_norm: bool = False,
     out_format: Any = None,
     residual_format: Any = None,
+    interleaved: bool = False,
     lengths: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> tuple[Any, Any]:
@@ -139,6 +225,9 @@ def skip_layer_norm(
         post_norm: Whether the residual is the norm's result (BERT) instead of `total` (GPT).
         out_format, residual_format: A `Format`, a dtype, or None for the dtype of the first
             float argument.
+        interleaved: TensorRT's op: `x`, `skip` and both results are int8 QArrays of shape
+            `[..., width / 32, tokens, 32]`, each with one static scale. `interop.interleave`
+            gives that layout.
         lengths, implementation: As for `quantize`.
 
     Returns:
@@ -146,7 +235,18 @@ def skip_layer_norm(
     """
     formats = {"out": out_format, "residual": residual_format}
     op = _checked(
-        SkipLayerNorm, x, skip, gamma, beta, bias, lengths, formats, epsilon, rms, post_norm
+        SkipLayerNorm,
+        x,
+        skip,
+        gamma,
+        beta,
+        formats,
+        epsilon=epsilon,
+        rms=rms,
+        lengths=lengths,
+        bias=bias,
+        post_norm=post_norm,
+        interleaved=interleaved,
     )
     outputs = op.bind(implementation)
     return outputs["out"], outputs.get("residual", outputs["out"])
@@ -165,5 +265,7 @@ def layer_norm(
 ) -> Any:
     """`skip_layer_norm` with nothing to add and no residual."""
     formats = {"out": out_format}
-    op = _checked(LayerNorm, x, None, gamma, beta, None, lengths, formats, epsilon, rms, False)
+    op = _checked(
+        LayerNorm, x, None, gamma, beta, formats, epsilon=epsilon, rms=rms, lengths=lengths
+    )
     return op.bind(implementation)["out"]

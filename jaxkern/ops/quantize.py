@@ -1,11 +1,11 @@
 """Quantizing and dequantizing."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern import checks, codec
@@ -15,7 +15,7 @@ from jaxkern.formats import Format, as_format
 from jaxkern.ops import rows
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, unchecked
-from jaxkern.qarray import Operand, QArray, operand
+from jaxkern.qarray import Operand, QArray, assemble, operand
 from jaxkern.results import Result, ResultFormat, result_format
 
 
@@ -34,37 +34,67 @@ class _Convert(Op):
         return {"out": codec.decode(self.x)}
 
     def obstacle(self, card: Card) -> str | None:
-        return rows.format_obstacle(x=self.x, **self.results())
-
-    def launch(self, card: Card) -> Outputs:
-        return custom_call(self.name, {"x": self.x, "lengths": self.lengths}, self.results())
-
-
-@node
-class Quantize(_Convert):
-    name = "quantize"
+        return rows.size_obstacle(x=self.x, **self.results())
 
 
 @node
 class Dequantize(_Convert):
     name = "dequantize"
 
+    def launch(self, card: Card) -> Outputs:
+        return custom_call(self.name, {"x": self.x}, self.results())
 
-def launch_with_scale(
-    launch: Callable[[ResultFormat], Outputs],
-    out: ResultFormat,
-    through: Any,
-    lengths: jax.Array | None,
-    card: Card,
-) -> Outputs:
-    """For a kernel that never sees a whole row: a measured scale takes a second kernel.
 
-    The values pass from one to the other in the dtype `through`.
+@node
+class Quantize(_Convert):
+    name = "quantize"
+
+    def launch(self, card: Card) -> Outputs:
+        fmt, width = cast(Format, self.out.quantized), self.x.shape[-1]
+        group = min(fmt.group_size or width, width) if self.out.measured else width
+        if self.out.dtype == checks.INT4 and (width % 2 or group % 2 or group < 8):
+            # Two groups may share a byte, and the smallest are written by the byte, so the codes
+            # are packed afterwards.
+            wide = Quantize(self.x, self.lengths, ResultFormat(checks.INT8, fmt)).launch(card)
+            q = cast(QArray, wide["out"])
+            packed = {"out": Result(q.shape, ResultFormat(checks.INT4))}
+            codes = custom_call("pack_int4", {"x": q.qvalue}, packed)["out"]
+            return {"out": assemble(codes, q.scale, q.offset, q.group_size)}
+
+        results = self.results() | (rows.scratch(self.x.shape, group) if self.out.measured else {})
+        outputs = custom_call("quantize", {"x": self.x, "lengths": self.lengths}, results)
+        return {"out": outputs["out"]}
+
+
+@node
+class FakeQuantize(Quantize):
+    name = "fake_quantize"
+
+
+def tile_format(out: ResultFormat, measuring: np.dtype) -> ResultFormat:
+    """What a kernel that never sees a whole row writes for `out`.
+
+    That is `out` itself if it is float, or 8-bit with one static scale. Otherwise it is floats for
+    the quantizer: `measuring` if a symmetric 8-bit scale for each row is all that is missing.
     """
-    if not out.measured:
-        return launch(out)
-    outputs = launch(ResultFormat(through))
-    return outputs | Quantize(outputs["out"], lengths, out).launch(card)
+    fmt = out.quantized
+    if fmt is None:
+        return out
+    if fmt.dtype != checks.INT4 and fmt.premultiply is None:
+        if fmt.scale is not None and fmt.scale.size == 1:
+            return out
+        if fmt.scale is None and fmt.symmetric and not fmt.full_range and not fmt.group_size:
+            return ResultFormat(measuring)
+    return ResultFormat(checks.F32)
+
+
+def finish_format(
+    written: Operand, out: ResultFormat, lengths: jax.Array | None, card: Card
+) -> Operand:
+    """Launches the quantizer if a kernel had to write floats in place of codes."""
+    if isinstance(written, QArray) or out.quantized is None:
+        return written
+    return Quantize(written, lengths, out).launch(card)["out"]
 
 
 def quantize(
@@ -120,8 +150,8 @@ def fake_quantize(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _straight_through(implementation: str | None, x: jax.Array, fmt: Format) -> jax.Array:
-    q = quantize(x, fmt, implementation=implementation)
-    return dequantize(q, x.dtype, implementation=implementation)
+    op = FakeQuantize(x, None, ResultFormat(x.dtype, fmt))
+    return cast(jax.Array, op.bind(implementation)["out"])
 
 
 @_straight_through.defjvp

@@ -1,4 +1,4 @@
-"""What ops on rows share: the formats that kernels take, and skipping padded rows."""
+"""What ops on rows share: the sizes that kernels take, and skipping padded rows."""
 
 import math
 from typing import Any
@@ -8,46 +8,42 @@ import jax.numpy as jnp
 
 from jaxkern import checks
 from jaxkern.checks import Shape
-from jaxkern.qarray import Operand, QArray
-from jaxkern.results import Result
+from jaxkern.formats import Format
+from jaxkern.qarray import Operand, QArray, group_shape
+from jaxkern.results import Result, ResultFormat
 
-MAX_EXTENT = 2**30  # kMaxExtent in ffi/common/call.h
-
-
-def _grid_obstacle(value: Any, width: int, symmetric: bool) -> str | None:
-    if value.dtype == checks.INT4:
-        return "is int4"
-    if not symmetric:
-        return "is asymmetric"
-    if value.group_size is not None and value.group_size < width:
-        return f"has groups of {value.group_size}"
-    return None
+MAX_EXTENT = 2**30  # kMaxExtent in ffi/common/operands.h
+_ALWAYS_HELD = 8000
+_SHORTEST_PART = 2048
 
 
-def _obstacle(value: Operand | Result) -> str | None:
-    if not all(isinstance(size, int) for size in value.shape):
-        return "has a symbolic shape"
-    if max(math.prod(value.shape[:-1]), value.shape[-1]) > MAX_EXTENT:
-        return "has more than 2**30 rows or columns"
-    if isinstance(value, QArray):
-        return _grid_obstacle(value, value.shape[-1], value.offset is None)
-    if not isinstance(value, Result) or (fmt := value.format.quantized) is None:
-        return None
-    if fmt.full_range:
-        return "has full_range"
-    if fmt.premultiply is not None:
-        return "has premultiply"
-    if fmt.scale is not None and fmt.scale.size != 1:
-        return "has more than one static scale"
-    return _grid_obstacle(fmt, value.shape[-1], fmt.symmetric)
-
-
-def format_obstacle(**matrices: Operand | Result | None) -> str | None:
-    """Kernels take floats, and symmetric 8-bit codes with one scale or one for each row."""
+def size_obstacle(**matrices: Operand | Result | None) -> str | None:
+    """Why a kernel cannot index one of these."""
     for name, value in matrices.items():
-        if value is not None and (found := _obstacle(value)):
-            return f"{name} {found}, which no kernel takes"
+        if value is None:
+            continue
+        if not all(isinstance(size, int) for size in value.shape):
+            return f"{name} has a symbolic shape, which no kernel takes"
+        fmt = value.format.quantized if isinstance(value, Result) else None
+        groups = group_shape(value.shape, fmt.group_size if fmt else None)
+        if max(math.prod(groups), *value.shape[-1:]) > MAX_EXTENT:
+            return f"{name} has more than 2**30 rows, columns or groups, which no kernel takes"
     return None
+
+
+def is_grouped(value: QArray | Format, width: int) -> bool:
+    return value.group_size is not None and value.group_size < width
+
+
+def scratch(shape: Shape, span: int) -> dict[str, Result]:
+    """What a kernel needs in order to reduce spans of a row that may be too long for a block.
+
+    `ffi/common/row/parts.cuh` cuts them into parts, and keeps up to 8 floats for each.
+    """
+    if span <= _ALWAYS_HELD:
+        return {}
+    parts = (*group_shape(shape, span), -(-span // _SHORTEST_PART))
+    return {"scratch": Result((*parts, 8), ResultFormat(checks.F32))}
 
 
 def row_lengths(lengths: Any, shape: Shape) -> jax.Array | None:

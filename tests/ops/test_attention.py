@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
+from jaxkern import dispatch
 from tests import oracles
 from tests.oracles import (
     BF16,
@@ -27,7 +28,7 @@ def qkv(batch=2, queries=70, keys=None, heads=3, dim=32, kind="bf16", key_heads=
 
 
 def check(out, query, key, value, roundings=1, dtype=None, **options):
-    """Each weight is rounded to 16 bits, so the result may move by that share of sum |weight v|."""
+    """Each weight is rounded, so the result may move by that share of sum |weight v|."""
     reach = oracles.attention(query, key, np.abs(exact(value)), **options)
     slack = roundings * ROUNDING[np.dtype(dtype or value.dtype)][0] * reach + 1e-5
     assert_rounded(out, oracles.attention(query, key, value, **options), slack)
@@ -46,6 +47,14 @@ def check(out, query, key, value, roundings=1, dtype=None, **options):
         (300, 77, 128, "f16"),
         (5, 600, 80, "bf16"),
         (40, 40, 8, "bf16"),
+        (70, 70, 26, "bf16"),
+        (70, 150, 256, "f16"),
+        (33, 33, 136, "bf16"),
+        (1, 1, 8, "f32"),
+        (65, 63, 26, "f32"),
+        (129, 192, 64, "f32"),
+        (1025, 1025, 32, "f32"),
+        (70, 300, 80, "f32"),
         (4, 0, 32, "bf16"),
         (0, 4, 32, "bf16"),
     ],
@@ -119,11 +128,11 @@ def test_a_very_negative_bias_does_not_hide_a_key(run, low, rows):
     check(out, query, key, value, bias=bias, roundings=2)
 
 
-@pytest.mark.parametrize("length", [70, 300])
-def test_nan_beyond_the_lengths_has_no_effect(run, length):
+@pytest.mark.parametrize(("length", "kind"), [(70, "bf16"), (300, "bf16"), (150, "f32")])
+def test_nan_beyond_the_lengths_has_no_effect(run, length, kind):
     lengths = np.array([37, 0, -5, 1000])
     real = np.arange(length) < lengths[:, None]
-    inputs = qkv(batch=4, queries=length)
+    inputs = qkv(batch=4, queries=length, kind=kind)
     dirty = [jnp.where(real[..., None, None], x, np.nan) for x in inputs]
     out = run(
         jk.dot_product_attention, *dirty, query_seq_lengths=lengths, key_value_seq_lengths=lengths
@@ -131,8 +140,9 @@ def test_nan_beyond_the_lengths_has_no_effect(run, length):
     check(out, *inputs, allowed=real[:, None, :, None] & real[:, None, None, :])
 
 
-def test_nan_in_a_real_token_shows(run):
-    query, key, value = qkv()
+@pytest.mark.parametrize("kind", ["bf16", "f32"])
+def test_nan_in_a_real_token_shows(run, kind):
+    query, key, value = qkv(kind=kind)
     value = value.at[0, 3, 1, 0].set(np.nan)
     out = run(jk.dot_product_attention, query, key, value, key_value_seq_lengths=[9, 9])
     assert_array_equal(np.isnan(exact(out)).any((1, 3)), [[False, True, False], [False] * 3])
@@ -160,6 +170,15 @@ def test_gradients_are_finite_without_keys():
     assert all(np.isfinite(exact(g)).all() for g in jax.grad(loss)(qkv()))
 
 
+def test_a_mask_with_all_scores_near_minus_100(run):
+    _, key, value = qkv(queries=192, dim=64)
+    query, key = jnp.full_like(key, -3.5), 3.5 + key / 8
+    mask = normal("mask", 2, 1, 1, 192) > 0
+    check(
+        run(jk.dot_product_attention, query, key, value, mask=mask), query, key, value, allowed=mask
+    )
+
+
 def test_large_float16_scores(run):
     query = np.full((1, 70, 1, 64), 86, F16)
     value = qkv(1, 70, heads=1, dim=64, kind="f16")[2]
@@ -167,8 +186,9 @@ def test_large_float16_scores(run):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_out_formats(run, kind):
-    inputs = qkv(dim=64)
+@pytest.mark.parametrize("dim", [64, 26])
+def test_out_formats(run, kind, dim):
+    inputs = qkv(dim=dim)
     out = run(jk.dot_product_attention, *inputs, out_format=format_of(kind))
     check(out, *inputs, roundings=2 if kind in ("int8", "fp8") else 1)
 
@@ -196,10 +216,77 @@ def test_any_leading_dimensions(run, leading):
     check(run(jk.dot_product_attention, *inputs, bias), *inputs, bias=bias)
 
 
-@pytest.mark.parametrize(("dim", "kind"), [(26, "bf16"), (256, "f16"), (64, "f32")])
-def test_shapes_without_a_kernel(dim, kind):
-    inputs = qkv(dim=dim, kind=kind)
+def test_a_head_too_wide_for_the_kernel():
+    inputs = qkv(dim=256, kind="f32")
     check(jk.dot_product_attention(*inputs), *inputs)
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128])
+@pytest.mark.parametrize("bias_rows", [1, 200])
+def test_float32_follows_the_matmul_precision(run, dim, bias_rows):
+    inputs = qkv(2, 200, 600, heads=4, dim=dim, kind="f32", key_heads=2)
+    bias, lengths = stored(normal("bias", 2, 1, bias_rows, 600), "f32"), np.array([600, 77])
+    allowed = np.arange(600) < lengths.reshape(2, 1, 1, 1)
+    expected = oracles.attention(*inputs, bias=bias, allowed=allowed)
+    # TF32 has 11 bits. Cutting the rest off instead of rounding would give over 1e-3.
+    for precision, tolerance in (("default", 6e-4), ("highest", 2e-6)):
+        with jax.default_matmul_precision(precision):
+            out = run(jk.dot_product_attention, *inputs, bias, key_value_seq_lengths=lengths)
+        assert oracles.relative_error(out, expected) < tolerance
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim"),
+    [(1, 70, 8), (300, 1100, 64), (200, 600, 80), (520, 200, 32), (193, 257, 56)],
+)
+def test_tf32_on_each_kernel(run, monkeypatch, hopper, queries, keys, dim):
+    if not hopper:
+        monkeypatch.setattr(dispatch, "target_card", lambda: dispatch.Card((8, 0), 108))
+    inputs = qkv(3, queries, keys, heads=4, dim=dim, kind="f32", key_heads=2)
+    lengths = np.array([keys, keys // 2, 0]), np.array([queries, queries // 2 + 1, 1])
+    real_keys, real_queries = (
+        np.arange(n) < each[:, None] for n, each in zip((keys, queries), lengths, strict=True)
+    )
+    dirty = [
+        jnp.where(real[..., None, None], x, np.nan)
+        for real, x in zip((real_queries, real_keys, real_keys), inputs, strict=True)
+    ]
+    bias = stored(normal("bias", 3, 1, 1, keys), "f32")
+    q, k = np.arange(queries)[:, None], np.arange(keys)
+    allowed = (
+        real_queries[:, None, :, None] & real_keys[:, None, None] & (k >= q - 90) & (k <= q + 900)
+    )
+
+    def attend(implementation):
+        return jk.dot_product_attention(
+            *dirty,
+            bias,
+            key_value_seq_lengths=lengths[0],
+            query_seq_lengths=lengths[1],
+            local_window_size=(90, 900),
+            implementation=implementation,
+        )
+
+    with jax.default_matmul_precision("tensorfloat32"):
+        out = run(jax.jit(attend, static_argnames="implementation"))
+    # TF32 has float16's 11 bits, in Q, K, V and the weights.
+    check(out, *inputs, roundings=4, dtype=F16, bias=bias, allowed=allowed)
+
+
+def test_long_float32_sums_do_not_drift(run):
+    query, key, value = qkv(1, 4, 20000, heads=1, dim=64, kind="f32")
+    check(run(jk.dot_product_attention, query, key, value + 3), query, key, value + 3)
+
+
+@pytest.mark.parametrize("dim", [64, 26])
+@pytest.mark.parametrize(("grid", "group_size"), [("int4-asymmetric", 16), ("int8", None)])
+def test_groups_in_and_out(run, dim, grid, group_size):
+    fmt = oracles.grouped(grid, group_size)
+    query, key, value = qkv(dim=dim, kind="f32")
+    key = oracles.in_groups(exact(key), fmt)
+    out = run(jk.dot_product_attention, query, key, value, out_format=fmt)
+    oracles.assert_quantized(out, oracles.attention(query, key, value), fmt)
 
 
 def test_matches_jax_nn():

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,17 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
 
 import jaxkern as jk
-from tests.oracles import BF16, F32, KINDS, assert_rounded, exact, normal, stored
+from tests.oracles import (
+    BF16,
+    F32,
+    KINDS,
+    assert_rounded,
+    exact,
+    grouped,
+    in_groups,
+    normal,
+    stored,
+)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -39,11 +51,11 @@ def test_id_dtypes(run, dtype):
 
 
 @pytest.mark.parametrize("x64", [False, True])
-def test_a_wide_id_does_not_wrap(x64):
+def test_a_wide_id_does_not_wrap(run, x64):
     with jax.enable_x64(x64):
         ids = np.array([2**32 + 5, 5])
-        out = jk.embedding_lookup(np.ones((10, 8), F32), jnp.asarray(ids) if x64 else ids)
-        high = jk.embedding_lookup(np.ones((10, 8), F32), ids, offset=2**31 - 2)
+        out = run(jk.embedding_lookup, np.ones((10, 8), F32), jnp.asarray(ids) if x64 else ids)
+        high = run(jk.embedding_lookup, np.ones((10, 8), F32), ids, offset=2**31 - 2)
     assert_array_equal(out[:, 0], [0, 1])
     assert not high.any()
 
@@ -54,20 +66,65 @@ def test_scalar_and_empty_ids(run):
     assert run(jk.embedding_lookup, table, np.zeros((0, 3), int)).shape == (0, 3, 8)
 
 
-def test_an_int4_table_in_groups():
-    table = jk.quantize(normal("table", 9, 40), jk.Format(jnp.int4, group_size=16, symmetric=False))
-    assert_rounded(jk.embedding_lookup(table, [8, 0], dtype=F32), exact(table)[[8, 0]])
+@pytest.mark.parametrize("grid", ["int4", "int4-asymmetric", "int8-asymmetric", "fp8"])
+@pytest.mark.parametrize(("width", "group_size"), [(40, 16), (33, None), (77, 10), (9000, 128)])
+def test_a_table_in_groups(run, grid, width, group_size):
+    table = in_groups(normal("table", 9, width), grouped(grid, group_size))
+    ids = np.array([8, 0, 3, 9, 5])
+    expected = np.pad(exact(table), [(0, 1), (0, 0)])[ids]
+    assert_rounded(run(jk.embedding_lookup, table, ids, dtype=F32), expected, slack=1e-6)
+
+
+def test_a_traced_offset_compiles_once(run):
+    traces = []
+
+    @functools.partial(jax.jit, static_argnames="implementation")
+    def f(table, offset, implementation):
+        traces.append(offset)
+        return jk.embedding_lookup(table, 7, offset=offset, implementation=implementation)
+
+    table = stored(normal("table", 4, 8), "f32")
+    assert_array_equal([run(f, table, offset) for offset in (5, 7)], exact(table)[[2, 0]])
+    assert len(traces) == 1
+
+
+VOCABULARY = np.array([0, 12564, 12565, 37695, 50256, 50260, -1])
+
+
+def padded_table():
+    return np.pad(normal("table", 50257, 8).astype(F32), [(0, 3), (0, 0)])
+
+
+def test_a_vocabulary_split_four_ways(run):
+    shards = np.split(padded_table(), 4)
+    parts = [
+        run(jk.embedding_lookup, shard, VOCABULARY, offset=i * len(shard))
+        for i, shard in enumerate(shards)
+    ]
+    assert_array_equal(sum(parts), run(jk.embedding_lookup, padded_table()[:50257], VOCABULARY))
 
 
 def test_a_table_split_over_devices():
-    table, ids = normal("table", 52, 8).astype(F32), np.array([0, 12, 13, 51, 52, -1])
     split = jax.shard_map(
         lambda table, ids: jk.embedding_lookup(table, ids, axis_name="rows"),
         mesh=Mesh(jax.devices("cpu"), "rows"),
         in_specs=(P("rows"), P()),
         out_specs=P(),
     )
-    assert_array_equal(jax.jit(split)(table, ids), jk.embedding_lookup(table, ids))
+    got = jax.jit(split)(padded_table(), VOCABULARY)
+    assert_array_equal(got, jk.embedding_lookup(padded_table()[:50257], VOCABULARY))
+
+
+def test_more_than_2_to_the_31_elements(gpu):
+    rows, row = 2**19 + 1, np.arange(4096) % 101
+
+    @jax.jit
+    def last_rows(ids):
+        table = jk.QArray(jnp.zeros((rows, 4096), jnp.int8).at[-1].set(row.astype(np.int8)), 1)
+        return jk.embedding_lookup(table, ids, implementation="cuda")
+
+    out = last_rows(jnp.arange(rows))
+    assert_array_equal(exact(out[-2:]), [0 * row, row])
 
 
 def test_the_gradient_adds_up_in_float32():

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -18,6 +20,8 @@ def operands(kind, heads=4, dim=32, length=75):
     [
         ("bf16", 32, "bf16", 0.006),
         ("f16", 128, "f16", 0.001),
+        ("f32", 64, "f32", 2e-6),
+        ("bf16", 26, "int8", 0.012),
         ("int8", 64, "int8", 0.012),
         ("fp8-static", 64, "fp8-static", 0.035),
         ("fp8", 32, "f32", 0.006),
@@ -58,6 +62,18 @@ def test_paddles_layout(run):
         exact(run(jk.multihead_attention, x, *paddle, num_heads=4)),
         exact(run(jk.multihead_attention, x, weight, bias, num_heads=4)),
     )
+
+
+@pytest.mark.parametrize("kind", ["f32", "f16"])
+@pytest.mark.parametrize("spans", list(itertools.product([False, True], repeat=4)))
+def test_paddles_op_with_every_shape_of_bias_qk(run, kind, spans):
+    x, weight, bias = operands(kind, heads=3, length=3)  # No axis can be told by its size.
+    bias_qk = stored(normal("bias_qk", *(3 if span else 1 for span in spans)), kind)
+    paddle = weight.T.reshape(96, 3, -1), bias.reshape(3, -1)
+    got = run(jk.multihead_attention, x, *paddle, bias_qk, num_heads=3, scale=0.2)
+    expected = oracles.multihead_attention(x, weight, bias, 3, bias=bias_qk, scale=0.2)
+    assert got.dtype == x.dtype
+    assert relative_error(got, expected) < (2e-6 if kind == "f32" else 0.001)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int8-static"])

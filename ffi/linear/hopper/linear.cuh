@@ -47,13 +47,13 @@ struct TileTerms {
 #pragma unroll
     for (int i = 0; i < 2 * Loop::kSlabs; ++i) {
       const int mine = row + i / 2 * 64 + i % 2 * 8 + threadIdx.x % 32 / 4;
-      row_scales[i / 2][i % 2] = args.x.scale_of(min(mine, args.rows - 1));
+      row_scales[i / 2][i % 2] = args.x.scales.of(min(mine, args.rows - 1));
     }
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
       const int mine =
           min(column + i * kWarpgroup + int(threadIdx.x % kWarpgroup), args.columns - 1);
-      column_scales[i] = args.weight.scale_of(mine);
+      column_scales[i] = args.weight.scales.of(mine);
       bias_bits[i] = args.bias.data ? load_float_bits(args.bias.data, args.bias.dtype, mine) : 0;
     }
   }

@@ -10,15 +10,14 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
 #include "common/operands.h"
+#include "common/wgmma.cuh"
 
 namespace jaxkern::hopper {
 
-inline constexpr int kStageDepthBytes = 128;
-inline constexpr int kWarpgroup = 128;
+inline constexpr int kStageDepthBytes = kSwizzleBytes;
 
 template <DType T>
 using CuteElement =
@@ -155,21 +154,6 @@ class MainLoop {
   __device__ void release(int stage) {
     const int lane = threadIdx.x % 32;
     barriers_.empty[stage].arrive(lane, lane < cluster_);
-  }
-
-  // Stops the compiler from moving uses of the sums across the asynchronous wgmma.
-  __device__ __forceinline__ static void pin(Slab& slab) {
-#pragma unroll
-    for (auto& sum : slab) cute::warpgroup_fence_operand(sum);
-  }
-
-  // Rows of 128 swizzled bytes, in groups of eight. Addresses and strides count 16 bytes.
-  __device__ __forceinline__ static uint64_t descriptor(const uint8_t* stage, int offset) {
-    cute::GmmaDescriptor layout;
-    layout.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
-    layout.bitfield.stride_byte_offset_ = 8 * kStageDepthBytes / 16;
-    const uint32_t address = cute::cast_smem_ptr_to_uint(stage) % (1 << 18) / 16;
-    return layout.desc_ | (address + offset / 16);
   }
 
   __device__ __forceinline__ void issue(Slab& sums, int stage, int slab, int part, bool add) {

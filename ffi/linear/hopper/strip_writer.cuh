@@ -32,7 +32,7 @@ class StripWriter {
       : staging_(staging), map_(map), dtype_(out.dtype), factor_(out.static_factor()) {}
 
   __device__ __forceinline__ void write(const Strip& strip, int row, int column) {
-    with_dtype(dtype_, [&](auto tag) { write_as<tag.value>(strip, row, column); });
+    FloatsAndBytes::with(dtype_, [&](auto tag) { write_as<tag.value>(strip, row, column); });
   }
 
   // Shared memory must outlive the copies.

@@ -1,0 +1,255 @@
+// Attention on float32 in TF32, with wgmma. Each warpgroup of a block takes 64 queries.
+//
+// For TF32, wgmma neither rounds nor transposes. So tiles pass through registers on their way to
+// shared memory, where that costs little: a thread rounds a patch of 4 tokens by 4 channels, and
+// stores a patch of V by channel. Keys and channels take the orders of the portable kernel's
+// add_values. Whatever lies beyond a length or beyond head_dim is stored as zero.
+//
+// Warpgroups start their first product in turn, so that the softmax of one runs under the products
+// of the others. With three stages they need not wait for each other at the end of a tile.
+#include <cutlass/arch/barrier.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "attention/output.cuh"
+#include "common/wgmma.cuh"
+
+namespace jaxkern::hopper {
+namespace {
+
+constexpr int kTile = 64;  // Queries of a warpgroup, and keys of a step.
+
+// A matrix of floats as wgmma reads it, in panels of 32 columns.
+template <int kRows, int kColumns>
+struct alignas(1024) Operand {
+  uint4 chunks[kColumns / 32][kRows][8];
+
+  __device__ void set(int row, int chunk, uint4 words) {
+    chunks[chunk / 8][row][(chunk ^ row) % 8] = words;
+  }
+
+  // One wgmma takes 8 columns.
+  __device__ uint64_t step(int step) const {
+    return descriptor(chunks, step / 4 * kRows * kSwizzleBytes + step % 4 * 32);
+  }
+};
+
+// A thread's share of successive tiles of a head. A patch is 4 channels of the even or the odd
+// tokens among eight. Those of one thread lie `kApart` tokens apart.
+template <int kDim, int kThreads>
+class Patches {
+ public:
+  __device__ Patches(unsigned thread, const HeadRows& head, int first)
+      : thread_(opaque(thread)),
+        source_(head.data + (first + token()) * head.stride + chunk() * 16),
+        rows_(chunk() * 16 < head.bytes ? head.end - first - token() : 0) {}
+
+  __device__ __forceinline__ void load_next(int64_t stride) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) {
+      const int row = i / 4 * kApart + i % 4 * 2;
+      const uint4 four =
+          row < rows_ ? __ldg(reinterpret_cast<const uint4*>(source_ + row * stride)) : uint4{};
+      words_[i] = {four.x, four.y, four.z, four.w};
+    }
+    source_ += kTile * stride;
+    rows_ -= kTile;
+  }
+
+  __device__ __forceinline__ void store(Operand<kTile, kDim>& tile) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) {
+      tile.set(token() + i / 4 * kApart + i % 4 * 2, chunk(),
+               {at(i, 0), at(i, 1), at(i, 2), at(i, 3)});
+    }
+  }
+
+  __device__ __forceinline__ void store_transposed(Operand<kDim, kTile>& tile) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) {
+      const int first = i / 4 * 4, c = i % 4;
+      tile.set(chunk() / 8 * 32 + 8 * c + chunk() % 8, thread_ / kChunks + i / 4 * kApart / 4,
+               {at(first, c), at(first + 1, c), at(first + 2, c), at(first + 3, c)});
+    }
+  }
+
+ private:
+  static constexpr unsigned kChunks = kDim / 4, kApart = 4 * kThreads / kChunks,
+                            kCount = kTile / kApart;
+
+  __device__ unsigned chunk() const { return thread_ % kChunks; }
+  __device__ int token() const { return thread_ / kChunks / 2 * 8 + thread_ / kChunks % 2; }
+  __device__ uint32_t at(int row, int channel) const { return Tf32::round(words_[row][channel]); }
+
+  const unsigned thread_;
+  const char* source_;
+  int rows_;
+  Words<4> words_[4 * kCount];
+};
+
+template <int kDim, int kGroups>
+struct Shared {
+  static constexpr int kStages = kDim > 64 ? 2 : 3;
+  union {
+    struct {
+      Operand<kTile, kDim> query[kGroups];
+      Operand<kTile, kDim> key[kStages];
+      Operand<kDim, kTile> value[kStages];
+      float terms[2][kTermKeys];
+    } in;
+    float out[kGroups * kWarpgroup / 32][16][kDim + 8];
+  };
+  cutlass::arch::ClusterBarrier stored;  // A phase ends when a tile is whole.
+};
+
+// sums = a b, or with `add` sums += a b. `a` is a descriptor or four registers.
+template <int N, class... A>
+__device__ __forceinline__ void multiply(float (&sums)[N][4], bool add, uint64_t b, A... a) {
+  namespace gmma = cute::SM90::GMMA;
+  using T = cute::tfloat32_t;
+  using Tile = cute::tuple<cute::Int<kTile>, cute::Int<8 * N>, cute::Int<8>>;
+  using Atom =
+      std::conditional_t<sizeof...(A) == 1, decltype(gmma::ss_op_selector<T, T, float, Tile>()),
+                         decltype(gmma::rs_op_selector<T, T, float, Tile>())>;
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    Atom::fma(a..., b, sums[kIndex / 4][kIndex % 4]...,
+              add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }(std::make_integer_sequence<int, 4 * N>{});
+}
+
+// A block has no other beside it to hide its start. So as it ends, it calls into L2 what the block
+// that is about to start reads first: a row of Q, or of its first keys or values, for each thread.
+template <int kQueries, int kBlocks>
+__device__ __forceinline__ void prefetch_successor(const AttentionArgs& args) {
+  unsigned multiprocessors;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(multiprocessors));
+  const unsigned block = blockIdx.x + multiprocessors * kBlocks;
+  if (block >= gridDim.x) return;
+  const Run next(args, block, kQueries, Tf32::kBytes);
+  const int other = threadIdx.x - kQueries;
+  const HeadRows head = other < 0 ? next.queries() : other % 2 ? next.values() : next.keys();
+  const int row = other < 0 ? next.first_query + threadIdx.x : next.first_key + other / 2;
+  if (row >= head.end) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(head.data + row * head.stride),
+               "r"(head.bytes));
+}
+
+template <int kDim, int kGroups, int kBlocks, bool kPairwise>
+__global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
+    tf32_attention_kernel(const __grid_constant__ AttentionArgs args) {
+  constexpr unsigned kThreads = kGroups * kWarpgroup;
+  constexpr unsigned kStages = Shared<kDim, kGroups>::kStages;
+  constexpr int kTermTiles = kTermKeys / kTile;
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<Shared<kDim, kGroups>*>(memory);
+
+  auto& stored = shared.stored;
+  if (threadIdx.x == 0) stored.init(kThreads / 32);
+  __syncthreads();
+
+  const Run run(args, blockIdx.x, kGroups * kTile, Tf32::kBytes);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
+  const int group_query = run.first_query + group * kTile, warp_query = run.first_query + warp * 16;
+
+  // One half of the block moves K, and the other V.
+  const bool moves_keys = group < kGroups / 2;
+  Patches<kDim, kThreads / 2> patches(threadIdx.x % (kThreads / 2),
+                                      moves_keys ? run.keys() : run.values(), run.first_key);
+  const auto store_tile = [&](unsigned tile, int key) {
+    moves_keys ? patches.store(shared.in.key[tile % kStages])
+               : patches.store_transposed(shared.in.value[tile % kStages]);
+    if (tile % kTermTiles == 0) run.fill_terms<kTile>(shared.in.terms[tile / kTermTiles % 2], key);
+    cutlass::arch::fence_view_async_shared();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) stored.arrive();
+    patches.load_next(args.key_stride);
+  };
+
+  Patches<kDim, kWarpgroup> queries(threadIdx.x % kWarpgroup, run.queries(), group_query);
+  queries.load_next(args.query_stride);
+  patches.load_next(args.key_stride);
+  queries.store(shared.in.query[group]);
+  store_tile(0, run.first_key);
+
+  using Turn = cutlass::arch::NamedBarrier;
+  const auto pass_turn = [&] { Turn::arrive(2 * kWarpgroup, (group + 1) % kGroups); };
+  if (group == kGroups - 1) pass_turn();
+
+  OnlineSoftmax softmax;
+  float out[kDim / 8][4] = {};
+  unsigned tile = 0;
+  for (int key = run.first_key; key < run.end_key; key += kTile, ++tile) {
+    // Every warp has stored its part of this tile, and so is done with the one two before it.
+    stored.wait(tile % 2);
+    if (kStages == 2) __syncthreads();
+    if (key + kTile < run.end_key) store_tile(tile + 1, key + kTile);
+
+    Turn::sync(2 * kWarpgroup, group);
+    if (group_query < run.end_query && key - (group_query + kTile - 1) <= args.window_right &&
+        group_query - (key + kTile - 1) <= args.window_left) {
+      Scores<kTile / 8> scores;
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < kDim / 8; ++step) {
+        multiply(scores, step > 0, shared.in.key[tile % kStages].step(step),
+                 shared.in.query[group].step(step));
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+      pin(scores);
+      pass_turn();
+
+      const float* terms = shared.in.terms[tile / kTermTiles % 2] + tile % kTermTiles * kTile;
+      run.rule.apply<kPairwise>(scores, warp_query, key,
+                                run.rule.has_terms(key + kTile) ? terms : nullptr);
+      softmax.update(scores, out);
+      uint32_t weights[kTile / 8][4];
+#pragma unroll
+      for (int i = 0; i < kTile / 2; ++i) {
+        weights[i / 4][i % 4] = Tf32::round(__float_as_uint(scores[i / 4][i % 2 * 2 + i / 2 % 2]));
+      }
+
+      pin(weights), pin(out);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < kTile / 8; ++step) {
+        const uint32_t* p = weights[step];
+        multiply(out, true, shared.in.value[tile % kStages].step(step), p[0], p[1], p[2], p[3]);
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+      pin(out);
+    } else {
+      pass_turn();
+    }
+  }
+  prefetch_successor<kGroups * kTile, kBlocks>(args);
+  if (group == 0) Turn::sync(2 * kWarpgroup, 0);  // Takes the last turn, which nobody needs.
+  __syncthreads();                                // The staged result overwrites the tiles.
+  write_rows<Tf32, kDim>(args, run, warp_query, softmax, out, args.out.static_factor(),
+                         shared.out[warp]);
+}
+
+template <int kDim, int kGroups, int kBlocks>
+cudaError_t launch(const AttentionArgs& args, cudaStream_t stream) {
+  return launch_runs(tf32_attention_kernel<kDim, kGroups, kBlocks, false>,
+                     tf32_attention_kernel<kDim, kGroups, kBlocks, true>, args, kGroups * kTile,
+                     kGroups * kWarpgroup, sizeof(Shared<kDim, kGroups>), stream);
+}
+
+}  // namespace
+}  // namespace jaxkern::hopper
+
+namespace jaxkern {
+
+cudaError_t attention_in_tf32_on_hopper(const AttentionArgs& args, cudaStream_t stream) {
+  // With few tiles, a block's start and end outweigh the faster products.
+  if (std::min(args.queries, args.keys) < 3 * hopper::kTile)
+    return attention_on_floats(args, stream);
+  if (args.head_dim <= 32) return hopper::launch<32, 2, 2>(args, stream);
+  if (args.head_dim <= 64) return hopper::launch<64, 4, 1>(args, stream);
+  return hopper::launch<128, 2, 1>(args, stream);
+}
+
+}  // namespace jaxkern

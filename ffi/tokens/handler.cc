@@ -1,0 +1,63 @@
+#include "common/call.h"
+#include "handlers.h"
+#include "tokens/tokens.h"
+
+namespace jaxkern {
+namespace {
+
+// `whole` is [..., length, channels] and `part` is [..., keep, channels].
+MoveArgs move_args(const Call& call, const Buffer& whole, const Buffer& part) {
+  MoveArgs args{whole.aligned_data(), part.aligned_data()};
+  args.sequences = whole.count_before(-2);
+  args.length = whole.dim(-2);
+  args.keep = part.dim(-2);
+  args.indices = call.input("indices").as<int32_t>(part.rows());
+  part.require_size(int64_t{args.sequences} * args.keep * whole.dim(-1));
+  require(part.count_before(-2) == args.sequences && part.element_bytes() == whole.element_bytes(),
+          part.name(), "must have the sequences and the dtype of x");
+  const int64_t token_bytes = int64_t{whole.dim(-1)} * whole.element_bytes();
+  require(token_bytes <= kMaxExtent, whole.name(), "has tokens of more than 2^30 bytes");
+  args.token_bytes = token_bytes;
+  return args;
+}
+
+}  // namespace
+
+void run_sort_tokens(const Call& call) {
+  const Buffer& indices = call.input("indices");
+  const int64_t num_tokens = call.attribute<int64_t>("num_tokens");
+  require(num_tokens > 0 && num_tokens <= kMaxSortedTokens, "num_tokens", "must be from 1 to 2^19");
+  check_launch(sort_tokens(indices.as<int32_t>(indices.size()),
+                           call.output("out").as<int32_t>(indices.size()), indices.rows(),
+                           indices.dim(-1), num_tokens, call.stream()));
+}
+
+void run_sample_tokens(const Call& call) {
+  const Buffer &tickets = call.input("tickets"), &out = call.output("out");
+  const int rows = tickets.rows(), num_tokens = tickets.dim(-1), keep = out.dim(-1);
+  require(keep <= num_tokens, "out", "must not be longer than the tickets");
+  check_launch(select_tokens(tickets.as<uint32_t>(tickets.size()),
+                             out.as<int32_t>(int64_t{rows} * keep), rows, num_tokens, keep,
+                             call.stream()));
+}
+
+void run_gather_tokens(const Call& call) {
+  check_launch(gather_tokens(move_args(call, call.input("x"), call.output("out")), call.stream()));
+}
+
+void run_scatter_tokens(const Call& call) {
+  const Buffer& out = call.output("out");
+  const MoveArgs args = move_args(call, out, call.input("part"));
+  int32_t* scratch = call.output("scratch").as<int32_t>(int64_t{args.sequences} * args.length);
+  // The two are one buffer, except where XLA has fused a slice into the call, as in a scan.
+  const Buffer& x = call.input("x");
+  x.require_size(out.size());
+  require(x.element_bytes() == out.element_bytes(), "out", "must have the dtype of x");
+  if (out.data() != x.data()) {
+    check_launch(cudaMemcpyAsync(out.data(), x.data(), out.size() * out.element_bytes(),
+                                 cudaMemcpyDeviceToDevice, call.stream()));
+  }
+  check_launch(scatter_tokens(args, scratch, call.stream()));
+}
+
+}  // namespace jaxkern

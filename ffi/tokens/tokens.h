@@ -1,0 +1,36 @@
+// Choosing tokens and moving them.
+#pragma once
+
+#include "common/operands.h"
+
+namespace jaxkern {
+
+// A bit for each token must fit in the shared memory of every card.
+inline constexpr int kMaxSortedTokens = 1 << 19;
+
+// Sorts each row of [rows, keep]. It is fast if the values are in [0, num_tokens).
+cudaError_t sort_tokens(const int32_t* indices, int32_t* sorted, int rows, int keep, int num_tokens,
+                        cudaStream_t stream);
+
+// Lists, in order, where the `keep` smallest of each row of [rows, num_tokens] are. Of equal
+// tickets, the earlier counts as smaller.
+cudaError_t select_tokens(const uint32_t* tickets, int32_t* indices, int rows, int num_tokens,
+                          int keep, cudaStream_t stream);
+
+struct MoveArgs {
+  void* whole;             // [sequences, length, token_bytes], aligned to 16 bytes.
+  void* part;              // [sequences, keep, token_bytes], likewise.
+  const int32_t* indices;  // [sequences, keep]
+  int sequences;
+  int length;
+  int keep;
+  int token_bytes;
+};
+
+// Writes `part`, with zeros for an index outside the sequence.
+cudaError_t gather_tokens(const MoveArgs& args, cudaStream_t stream);
+
+// Overwrites tokens of `whole`. `scratch` is [sequences, length].
+cudaError_t scatter_tokens(const MoveArgs& args, int32_t* scratch, cudaStream_t stream);
+
+}  // namespace jaxkern
