@@ -4,13 +4,14 @@ import argparse
 
 import jax
 
-from benchmarks import attention, embedding, harness, linear, models, norm, quantize
+from benchmarks import attention, embedding, harness, linear, models, norm, quantize, tokens
 from jaxkern import table
 
 OPS = {
     "quantize": quantize,
     "norm": norm,
     "embedding": embedding,
+    "tokens": tokens,
     "linear": linear,
     "attention": attention,
 }

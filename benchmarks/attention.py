@@ -26,6 +26,19 @@ def _case(shape: tuple[int, ...], note: str = "", *bias: jax.Array, **options: A
     )
 
 
+def _float32(shape: tuple[int, ...], precision: str) -> Case:
+    """cuDNN does not take float32, so the baseline is XLA."""
+
+    def at_precision(f: Any, *args: jax.Array, **options: Any) -> jax.Array:
+        with jax.default_matmul_precision(precision):
+            return f(*args, **options)
+
+    args = tuple(jax.random.normal(jax.random.key(seed), shape) for seed in range(3))
+    name = f"attention {'x'.join(map(str, shape))}, {precision}"
+    ours, plain = (partial(at_precision, m.dot_product_attention) for m in (jk, jax.nn))
+    return Case(name, ours, args, plain)
+
+
 def _multihead() -> Case:
     def baseline(x: jax.Array, weight: jax.Array, bias: jax.Array, bias_qk: jax.Array) -> jax.Array:
         qkv = linear.dense(x, weight, bias).reshape(256, 128, 3, 12, 64)
@@ -52,4 +65,7 @@ def cases() -> Iterator[Case]:
     yield _case((4, 4096, 16, 128), ", causal", is_causal=True)
     yield _case((1024, 40, 12, 32))
     yield _case((1, 128, 12, 64))
+    for shape in (long, short, (10, 1001, 7, 80)):
+        yield _float32(shape, "tensorfloat32")
+    yield _float32(long, "float32")
     yield _multihead()
