@@ -15,13 +15,18 @@ endif
 KERNELS := $(if $(filter fallback,$(BUILD)),,kernels)
 RUN_ENV := .venv/main/run$(if $(GPU),-cuda).stamp
 
-.PHONY: run test lint bench kernels clean
+.PHONY: run test notebooks lint bench kernels clean
 
 run: $(RUN_ENV) $(if $(GPU),$(KERNELS))
 	$(BIN)/python -m jaxkern $(ARGS)
 
 test: .venv/main/dev.stamp $(KERNELS)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(if $(KERNELS),--require-kernels) $(ARGS)
+
+# The copies with fresh outputs land in build/notebooks.
+notebooks: .venv/main/notebooks.stamp
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --to notebook --execute \
+	  --ExecutePreprocessor.record_timing=False --output-dir build/notebooks notebooks/*.ipynb
 
 lint: .venv/main/dev.stamp
 	$(BIN)/ruff check .
@@ -50,8 +55,8 @@ $(RUN_ENV): pyproject.toml
 	JAXKERN_CUDA=OFF $(BIN)/python -m pip install -q -e '.[models]' $(if $(GPU),'jax[cuda13]')
 	touch $@
 
-.venv/main/dev.stamp: $(RUN_ENV)
-	JAXKERN_CUDA=OFF $(BIN)/python -m pip install -q -e '.[dev]'
+.venv/main/dev.stamp .venv/main/notebooks.stamp: .venv/main/%.stamp: $(RUN_ENV)
+	JAXKERN_CUDA=OFF $(BIN)/python -m pip install -q -e '.[$*]'
 	touch $@
 
 .venv/build/%.stamp: pyproject.toml
