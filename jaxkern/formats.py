@@ -35,9 +35,9 @@ class Format:
     def __post_init__(self) -> None:
         self.__dict__["dtype"] = checks.dtype("dtype", self.dtype, checks.CODES)
         if self.group_size is not None:
-            checks.whole("group_size", self.group_size)
-        checks.flag("symmetric", self.symmetric)
-        checks.flag("full_range", self.full_range)
+            self.__dict__["group_size"] = checks.whole("group_size", self.group_size)
+        for name in ("symmetric", "full_range"):
+            self.__dict__[name] = checks.flag(name, getattr(self, name))
         if (self.dtype == checks.FP8 or self.scale is not None) and (
             self.full_range or not self.symmetric
         ):

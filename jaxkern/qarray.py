@@ -41,8 +41,11 @@ class QArray:
         groups = group_shape(qvalue.shape, size)
 
         def per_group(name: str, value: Any) -> jax.Array:
-            value = checks.array(name, value).astype(jnp.float32)
-            return value.reshape(checks.broadcasts(name, value.shape, groups, "[..., groups]"))
+            value = checks.array(name, value)
+            shape = checks.broadcasts(name, value.shape, groups, "[..., groups]")
+            if (value.shape, value.dtype, value.weak_type) == (shape, checks.F32, False):
+                return value  # Every op checks its operands again, so this is kept quick.
+            return value.astype(jnp.float32).reshape(shape)
 
         self.__dict__.update(
             qvalue=qvalue,

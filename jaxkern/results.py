@@ -74,7 +74,10 @@ def result_format(name: str, value: Any, shape: Shape, default: np.dtype) -> Res
 
     scale = value.scale
     if scale is not None:
-        scale = checks.array(f"{name}.scale", scale).astype(jnp.float32)
+        # A number on the host stays there, since moving it costs more than an eager call does.
+        on_host = isinstance(scale, float | int | np.generic | np.ndarray)
+        scale = np.asarray(scale) if on_host else checks.array(f"{name}.scale", scale)
+        scale = scale.astype(np.float32)
         groups = group_shape(shape, value.group_size)
         checks.broadcasts(f"{name}.scale", scale.shape, groups, "[..., groups]")
     premultiply = checks.vector(f"{name}.premultiply", value.premultiply, shape[-1])

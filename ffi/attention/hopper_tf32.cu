@@ -245,8 +245,9 @@ namespace jaxkern {
 
 cudaError_t attention_in_tf32_on_hopper(const AttentionArgs& args, cudaStream_t stream) {
   // With few tiles, a block's start and end outweigh the faster products.
-  if (std::min(args.queries, args.keys) < 3 * hopper::kTile)
+  if (std::min(args.queries, args.keys) < 3 * hopper::kTile) {
     return attention_on_floats(args, stream);
+  }
   if (args.head_dim <= 32) return hopper::launch<32, 2, 2>(args, stream);
   if (args.head_dim <= 64) return hopper::launch<64, 4, 1>(args, stream);
   return hopper::launch<128, 2, 1>(args, stream);

@@ -1,8 +1,8 @@
 // Attention on mma.sync, for compute capability 8.0 and later.
 //
-// A block of four warps takes a run of queries of one head and walks over
-// tiles of keys. Q, K and V are zero in shared memory beyond their lengths and beyond head_dim, so
-// that nothing from padding, not even NaN, enters a product.
+// A block of four warps takes a run of queries of one head and walks over tiles of keys. Q, K and V
+// are zero in shared memory beyond their lengths and beyond head_dim, so that nothing from padding,
+// not even NaN, enters a product.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>

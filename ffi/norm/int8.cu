@@ -31,8 +31,8 @@ __device__ __forceinline__ Statistics statistics(const Array<int, kSums>& sums, 
 }
 
 // A block of interleaved rows reads only 256 bytes of each slab, which DRAM serves slowly, and its
-// loads pause while it computes. So blocks call later rows into L2: each run of 8 blocks
-// shares out the slabs of as many rows, and so reads long pieces.
+// loads pause while it computes. So blocks call later rows into L2: each run of 8 blocks shares
+// out the slabs of as many rows, and so reads long pieces.
 __device__ __forceinline__ void prefetch_later_rows(const NormArgs& args, int ahead,
                                                     const Divisor& run) {
   const int rows = run.value(), first = run.divide(blockIdx.x * blockDim.y) * rows;
@@ -48,8 +48,8 @@ __device__ __forceinline__ void prefetch_later_rows(const NormArgs& args, int ah
     if (row >= period) continue;
     const int64_t index = int64_t{matrix} * args.width + (int64_t{slab} * period + row) * kSlab;
     for (const void* data : {args.x.data, args.skip.data}) {
-      if (data)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(data) + index));
+      const char* address = static_cast<const char*>(data) + index;
+      if (data) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
     }
   }
 }

@@ -49,7 +49,7 @@ void run_scatter_tokens(const Call& call) {
   const Buffer& out = call.output("out");
   const MoveArgs args = move_args(call, out, call.input("part"));
   int32_t* scratch = call.output("scratch").as<int32_t>(int64_t{args.sequences} * args.length);
-  // The two are one buffer, except where XLA has fused a slice into the call, as in a scan.
+  // The two are one buffer, unless x is a slice that XLA passes in place, as in a scan.
   const Buffer& x = call.input("x");
   x.require_size(out.size());
   require(x.element_bytes() == out.element_bytes(), "out", "must have the dtype of x");

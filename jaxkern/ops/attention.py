@@ -34,6 +34,9 @@ class DotProductAttention(AttentionOp):
 
     @property
     def _dtype(self) -> np.dtype:
+        """What the kernel multiplies in. Beside an offset, 16 bits may not resolve a step."""
+        if any(isinstance(x, QArray) and x.offset is not None for x in self._inputs.values()):
+            return checks.F32
         return first_float_dtype(self.query, self.key, self.value)
 
     def results(self) -> dict[str, Result]:
@@ -55,7 +58,7 @@ class DotProductAttention(AttentionOp):
     def launch(self, card: Card) -> Outputs:
         def as_floats(x: Operand) -> Any:
             if not isinstance(x, QArray):
-                return x
+                return x.astype(self._dtype)
             return Dequantize(x, None, ResultFormat(self._dtype)).launch(card)["out"]
 
         operands = {name: as_floats(x) for name, x in self._inputs.items()}

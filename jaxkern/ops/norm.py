@@ -176,6 +176,11 @@ def _checked(
         checks.shape("skip", skip.shape, x.shape, "that of the values it is added to")
     interleaved = checks.flag("interleaved", interleaved)
     shape = _interleaved_rows(x, skip, formats) if interleaved else x.shape
+    if interleaved:  # The scale of another interleaved array has its rank, and not that of rows.
+        formats = {
+            name: Format(fmt.dtype, scale=np.reshape(fmt.scale, ()))
+            for name, fmt in formats.items()
+        }
     gamma = checks.vector("gamma", checks.floats("gamma", gamma), shape[-1])
     default = first_float_dtype(x, skip, gamma)
     results = {

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern import checks
@@ -83,7 +84,8 @@ def sort_tokens(
     """
     wide = checks.wide_integers("indices", indices)
     if checks.exceeds_int32(wide.dtype) and not isinstance(wide, jax.core.Tracer):
-        least, most = int(wide.min(initial=0)), int(wide.max(initial=0))
+        known = np.asarray(wide)
+        least, most = int(known.min(initial=0)), int(known.max(initial=0))
         if least < checks.INT32.min or most > checks.INT32.max:
             raise ValueError(f"indices must fit in int32, got values from {least} to {most}")
     op = SortTokens(checks.token_indices(wide), checks.whole("num_tokens", num_tokens))

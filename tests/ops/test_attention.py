@@ -201,6 +201,13 @@ def test_quantized_inputs(run, kind):
     check(out, *inputs, roundings=4, dtype=BF16)  # The kernel rounds Q, K and V too.
 
 
+def test_an_offset_does_not_swamp_the_steps_of_an_input(run):
+    query, key, value = qkv(queries=16)
+    value = oracles.in_groups(100 + exact(value) / 8, oracles.grouped("int8-asymmetric"))
+    out = run(jk.dot_product_attention, query, key, value, out_format=F32)
+    assert_rounded(out, oracles.attention(query, key, value), slack=1e-4)
+
+
 def test_return_residual(run):
     inputs = qkv(kind="f16")
     _, got = run(jk.dot_product_attention, *inputs, is_causal=True, return_residual=True)

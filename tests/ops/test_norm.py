@@ -253,6 +253,8 @@ def test_a_constant_int8_row_gives_beta(run, epsilon):
     gamma, beta, _ = vectors(1056)
     out, _ = all_int8(run, x, skip, gamma, beta, (0.005, 50), False, epsilon=epsilon)
     assert_rounded(out, np.tile(exact(beta), (2, 1)))
+    out = run(jk.layer_norm, x, gamma, beta, epsilon=epsilon)
+    assert_rounded(out, np.tile(exact(beta), (2, 1)))
 
 
 def test_interleaved_takes_the_other_options(run):
@@ -263,6 +265,13 @@ def test_interleaved_takes_the_other_options(run):
     for q in all_int8(run, x, None, gamma, None, (0.04, 0.07), True, **options):
         got = jk.QArray(q.qvalue[real], q.scale[0])
         assert_rounded(got, oracles.layer_norm(x, gamma, rms=True)[real])
+
+
+def test_interleaved_takes_the_scale_of_an_interleaved_array(run):
+    x = stored(normal("x", 5, 64), "int8-static")
+    scale = jk.interop.interleave(x).scale
+    _, total = all_int8(run, x, None, np.ones(64, F32), None, (scale, scale), True)
+    assert_array_equal(total.qvalue, x.qvalue)
 
 
 def test_interleaved_under_vmap_with_a_scale_for_each_example(run):

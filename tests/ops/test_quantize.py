@@ -104,6 +104,12 @@ def test_int4_grids(run):
     assert full.scale == 0.5
 
 
+def test_a_format_takes_numpy_options(run):
+    fmt = jk.Format(INT4, group_size=np.int64(8), symmetric=np.False_, full_range=np.True_)
+    assert (type(fmt.group_size), type(fmt.symmetric), type(fmt.full_range)) == (int, bool, bool)
+    check_grid(run, stored(normal("x", 2, 32), "f32"), fmt)
+
+
 def test_int4_rounds_half_to_even_and_saturates(run):
     x = np.array([0.5, 1.5, 2.5, -0.5, -2.5, 30, -30, np.nan, np.inf, -np.inf], np.float32)
     q = run(jk.quantize, x, jk.Format(INT4, scale=1))

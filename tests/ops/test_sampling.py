@@ -39,6 +39,11 @@ def test_sort_small_cases(run):
     assert_array_equal(run(jk.sort_tokens, np.arange(5000) % 2, 2), np.arange(5000) // 2500)
 
 
+def test_sort_of_a_wide_constant_under_jit():
+    indices = jax.numpy.array([3, 1, 2], np.uint32)
+    assert_array_equal(jax.jit(lambda: jk.sort_tokens(indices, 4))(), [1, 2, 3])
+
+
 def test_sort_refuses_values_that_int32_cannot_hold():
     with pytest.raises(ValueError, match="indices must fit in int32"):
         jk.sort_tokens(np.array([2**40, 3]), 4)

@@ -45,8 +45,8 @@ inline dim3 block_for(const Work& work, int vectors, int most_each) {
   return dim3(lanes, (warps == 1 ? 128 : 32) / lanes, warps);
 }
 
-// Calls `launch(static_cast<Team*>(nullptr), grid, block)` with the first Team that
-// holds a stretch, if any does. `kVectors` ascends.
+// Calls `launch(static_cast<Team*>(nullptr), grid, block)` with the first Team that holds a
+// stretch, if any does. `kVectors` ascends.
 template <bool kRagged, int... kVectors, class Launch>
 bool launch_teams(const Work& work, Launch launch) {
   const int vectors = ceil_div(work.length + (kRagged ? kVector - 1 : 0), kVector);

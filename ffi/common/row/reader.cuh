@@ -15,8 +15,9 @@ __device__ __forceinline__ Vector each_term(const Team& team, const Scales& scal
   const auto group = [&](int i) {
     return scales.group.divide(min(max(column + i, 0), team.end - 1));
   };
-  if (scales.group.value() < kVector)
+  if (scales.group.value() < kVector) {
     return Vector::of([&](int i) { return __ldg(terms + group(i)); });
+  }
   const int last = group(kVector - 1), before_last = last * scales.group.value() - column;
   const float early = __ldg(terms + group(0)), late = __ldg(terms + last);
   return Vector::of([&](int i) { return i < before_last ? early : late; });
@@ -53,7 +54,7 @@ class Reader {
     });
   }
 
-  // Both at once. Without kTogether, each load waits for the one before, which saves registers.
+  // Both at once. Without kTogether it goes vector by vector, which takes fewer registers.
   template <bool kTogether, class Op>
   __device__ __forceinline__ void merge(Values& values, Op op) const {
     Kind::with(source_.dtype, [&](auto tag) {

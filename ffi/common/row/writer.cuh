@@ -194,9 +194,8 @@ class Writer {
     char* address = team_.template address<DType::kF32>(sink_.data, slot - second) + 16 * second;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (team_.has(slot - second + i))
-        *reinterpret_cast<uint4*>(address + 32 * i) = {halves[i][0], halves[i][1], halves[i][2],
-                                                       halves[i][3]};
+      const uint4 half{halves[i][0], halves[i][1], halves[i][2], halves[i][3]};
+      if (team_.has(slot - second + i)) *reinterpret_cast<uint4*>(address + 32 * i) = half;
     }
   }
 
