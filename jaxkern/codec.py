@@ -19,7 +19,11 @@ def decode(x: Operand) -> jax.Array:
     """The float32 values of a float array or a QArray."""
     if not isinstance(x, QArray):
         return x.astype(jnp.float32)
-    values = x.qvalue.astype(jnp.float32) * spread(x.scale, x.group_size, x.shape[-1])
+    codes = x.qvalue
+    if x.dtype == checks.INT4 and x.group_size and x.shape[-1] % x.group_size:
+        # XLA's GPU compiler crashes if it fuses int4 with a short last group into a matmul.
+        codes = jax.lax.optimization_barrier(codes.astype(jnp.int8))
+    values = codes.astype(jnp.float32) * spread(x.scale, x.group_size, x.shape[-1])
     return values if x.offset is None else values + spread(x.offset, x.group_size, x.shape[-1])
 
 
