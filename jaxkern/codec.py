@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxkern import checks
 from jaxkern.formats import Format
-from jaxkern.qarray import Operand, QArray, assemble, group_shape
+from jaxkern.qarray import Operand, QArray, assemble, group_length, group_shape
 
 
 def spread(term: jax.Array, group_size: int | None, width: int) -> jax.Array:
@@ -34,7 +34,7 @@ def code_range(fmt: Format) -> tuple[float, float]:
 
 def _measure(x: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array | None]:
     width = x.shape[-1]
-    size = min(fmt.group_size or width, width)
+    size = group_length(width, fmt.group_size)
     if width % size:  # Repeating the last value fills a short group and leaves its range alone.
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -width % size)], mode="edge")
     groups = x.reshape(*group_shape(x.shape, size), size)

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxkern.checks import Shape
 from jaxkern.formats import Format
-from jaxkern.qarray import Operand, QArray, assemble
+from jaxkern.qarray import Operand, QArray, assemble, group_length
 from jaxkern.results import Result
 
 BUILD_COMMAND = "JAXKERN_CUDA=ON pip install . (in a checkout of jaxkern)"
@@ -80,7 +80,7 @@ def _rounding(name: str, shape: Shape, fmt: Format) -> dict[str, Any]:
     if fmt.scale is not None:
         return told | _terms(name, shape, fmt.group_size, fmt.scale)
     return told | {
-        f"{name}_group": min(fmt.group_size or shape[-1], shape[-1]),
+        f"{name}_group": group_length(shape[-1], fmt.group_size),
         f"{name}_symmetric": fmt.symmetric,
         f"{name}_full_range": fmt.full_range,
     }

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern import checks
-from jaxkern.qarray import QArray
+from jaxkern.qarray import QArray, group_length, has_one_scale
 
 __all__ = ["deinterleave", "from_deepspeed", "interleave", "to_deepspeed"]
 
@@ -31,7 +31,7 @@ def to_deepspeed(q: QArray) -> tuple[jax.Array, jax.Array]:
         raise TypeError(f"q must be a QArray, got {type(q).__name__}")
     checks.dtype("q", q.dtype, (checks.INT8, checks.INT4))
     q, width = q.broadcast(), q.shape[-1]
-    size = min(q.group_size or width, width)
+    size = group_length(width, q.group_size)
     if width % size:
         raise ValueError(f"q must have groups that divide its width of {width}, got {size}")
     codes = q.qvalue.astype(jnp.int8).reshape(-1, size)
@@ -69,10 +69,6 @@ def from_deepspeed(codes: ArrayLike, params: ArrayLike, *, bits: int) -> QArray:
         halves = jnp.stack([codes >> 4, codes << 4 >> 4], axis=-1)
         codes = halves.reshape(groups, 2 * codes.shape[1]).astype(jnp.int4)
     return QArray(codes, params[:, :1], params[:, 1:] if params.shape[1] == 2 else None)
-
-
-def has_one_scale(q: QArray) -> bool:
-    return q.scale.size == 1 and q.offset is None
 
 
 def _rearranged(x: Any, rearrange: Callable[[jax.Array], jax.Array]) -> Any:

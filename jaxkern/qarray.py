@@ -12,6 +12,11 @@ from jaxkern.checks import Shape
 from jaxkern.pytree import node, static, unchecked
 
 
+def group_length(width: int, group_size: int | None) -> int:
+    """How many values a whole group has in rows of this width."""
+    return min(group_size or width, width)
+
+
 def group_shape(shape: Shape, group_size: int | None) -> Shape:
     """`[..., groups]` for values of this shape."""
     return (*shape[:-1], 1 if group_size is None else -(-shape[-1] // group_size))
@@ -85,7 +90,7 @@ class QArray:
         qvalue = self.qvalue.reshape(*shape)
         checks.rank("shape", qvalue.shape, 1, "[..., width]")
         old, new = self.shape[-1], qvalue.shape[-1]
-        old_size = min(self.group_size or old, old)
+        old_size = group_length(old, self.group_size)
         size = old_size if old == new else math.gcd(old_size, old, new)
         group_size = None if size == new else size
 
@@ -125,6 +130,11 @@ def operand(name: str, value: Any, least_rank: int = 1, layout: str = "[..., wid
         value = checks.floats(name, value)
     checks.rank(name, value.shape, least_rank, layout)
     return value
+
+
+def has_one_scale(q: QArray) -> bool:
+    """Whether its codes can be rearranged freely."""
+    return q.scale.size == 1 and q.offset is None
 
 
 def assemble(qvalue: Any, scale: Any, offset: Any = None, group_size: int | None = None) -> QArray:

@@ -14,7 +14,7 @@ from jaxkern.ops.linear import linear
 from jaxkern.ops.visibility import require_all_dimensions, visibility
 from jaxkern.primitive import Outputs
 from jaxkern.pytree import node
-from jaxkern.qarray import Operand, QArray, operand
+from jaxkern.qarray import Operand, QArray, has_one_scale, operand
 from jaxkern.results import Result, first_float_dtype, result_format
 
 
@@ -54,7 +54,7 @@ def _linear_layout(weight: Operand, hidden: int) -> Operand:
         )
     if not isinstance(weight, QArray):
         return weight.reshape(hidden, -1).T
-    if weight.scale.size == 1 and weight.offset is None:
+    if has_one_scale(weight):
         return QArray(weight.qvalue.reshape(hidden, -1).T, weight.scale.reshape(()))
     # Its groups run across the contracted axis, so no scale can wait until after the product.
     return codec.decode(jax.lax.stop_gradient(weight)).reshape(hidden, -1).T

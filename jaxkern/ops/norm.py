@@ -16,7 +16,7 @@ from jaxkern.ops import rows
 from jaxkern.ops.quantize import finish_format
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
-from jaxkern.qarray import Operand, QArray, assemble, operand
+from jaxkern.qarray import Operand, QArray, assemble, group_length, has_one_scale, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
 
 _WARP_GROUPS = (8, 16, 32, 64, 128, 256)  # Rounding::group_lanes in ffi/common/row/writer.cuh
@@ -116,7 +116,7 @@ def _is_written(name: str, result: ResultFormat, width: int) -> bool:
         return True
     if (fmt.dtype == checks.INT4 and width % 2) or (name != "out" and fmt.premultiply is not None):
         return False
-    if result.measured and rows.is_grouped(fmt, width):
+    if result.measured and group_length(width, fmt.group_size) < width:
         return width % 8 == 0 and fmt.group_size in _WARP_GROUPS
     return True
 
@@ -132,7 +132,7 @@ def _interleaved_rows(x: Operand, skip: Operand | None, formats: dict[str, Any])
         raise ValueError(f"x must be [width / 32, tokens, 32] with interleaved=True, got {x.shape}")
     for name, q in (("x", x), ("skip", skip)):
         if q is not None and not (
-            isinstance(q, QArray) and q.dtype == checks.INT8 and interop.has_one_scale(q)
+            isinstance(q, QArray) and q.dtype == checks.INT8 and has_one_scale(q)
         ):
             got = q if isinstance(q, QArray) else q.dtype
             raise TypeError(

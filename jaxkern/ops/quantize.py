@@ -15,7 +15,7 @@ from jaxkern.formats import Format, as_format
 from jaxkern.ops import rows
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, unchecked
-from jaxkern.qarray import Operand, QArray, assemble, operand
+from jaxkern.qarray import Operand, QArray, assemble, group_length, operand
 from jaxkern.results import Result, ResultFormat, result_format
 
 
@@ -51,7 +51,7 @@ class Quantize(_Convert):
 
     def launch(self, card: Card) -> Outputs:
         fmt, width = cast(Format, self.out.quantized), self.x.shape[-1]
-        group = min(fmt.group_size or width, width) if self.out.measured else width
+        group = group_length(width, fmt.group_size) if self.out.measured else width
         if self.out.dtype == checks.INT4 and (width % 2 or group % 2 or group < 8):
             # Two groups may share a byte, and the smallest are written by the byte, so the codes
             # are packed afterwards.

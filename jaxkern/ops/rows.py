@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from jaxkern import checks
 from jaxkern.checks import Shape
-from jaxkern.formats import Format
-from jaxkern.qarray import Operand, QArray, group_shape
+from jaxkern.qarray import Operand, group_shape
 from jaxkern.results import Result, ResultFormat
 
 MAX_EXTENT = 2**30  # kMaxExtent in ffi/common/operands.h
@@ -29,10 +28,6 @@ def size_obstacle(**matrices: Operand | Result | None) -> str | None:
         if max(math.prod(groups), *value.shape[-1:]) > MAX_EXTENT:
             return f"{name} has more than 2**30 rows, columns or groups, which no kernel takes"
     return None
-
-
-def is_grouped(value: QArray | Format, width: int) -> bool:
-    return value.group_size is not None and value.group_size < width
 
 
 def scratch(shape: Shape, span: int) -> dict[str, Result]:
