@@ -54,10 +54,13 @@ add_library(
   ffi/tokens/select.cu
   ffi/tokens/sort.cu)
 
-add_library(hopper OBJECT ffi/attention/hopper_tf32.cu)
-foreach(dtype F8 I8 BF16 F16)
-  configure_file(ffi/linear/hopper/instance.cu.in linear_${dtype}.cu @ONLY)
-  target_sources(hopper PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/linear_${dtype}.cu")
+add_library(hopper OBJECT ffi/attention/hopper_tf32.cu ffi/linear/few_rows/linear.cu
+                          ffi/linear/few_rows/linear_skip_layer_norm.cu)
+foreach(op linear linear_skip_layer_norm)
+  foreach(dtype F8 I8 BF16 F16)
+    configure_file(ffi/linear/hopper/instance.cu.in ${op}_${dtype}.cu @ONLY)
+    target_sources(hopper PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/${op}_${dtype}.cu")
+  endforeach()
 endforeach()
 set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/call.h"
+#include "norm/norm.h"
 
 namespace jaxkern {
 
@@ -12,6 +13,7 @@ void run_dequantize(const Call& call);
 void run_embedding_lookup(const Call& call);
 void run_gather_tokens(const Call& call);
 void run_linear(const Call& call);
+void run_linear_skip_layer_norm(const Call& call);
 void run_pack_int4(const Call& call);
 void run_packed_attention(const Call& call);
 void run_quantize(const Call& call);
@@ -19,5 +21,7 @@ void run_sample_tokens(const Call& call);
 void run_scatter_tokens(const Call& call);
 void run_skip_layer_norm(const Call& call);
 void run_sort_tokens(const Call& call);
+
+NormStage read_norm_stage(const Call& call, int rows, int width);
 
 }  // namespace jaxkern

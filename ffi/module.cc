@@ -52,6 +52,7 @@ NB_MODULE(_ffi, module) {
   handlers["embedding_lookup"] = capsule<run_embedding_lookup>();
   handlers["gather_tokens"] = capsule<run_gather_tokens>();
   handlers["linear"] = capsule<run_linear>();
+  handlers["linear_skip_layer_norm"] = capsule<run_linear_skip_layer_norm>();
   handlers["multihead_attention"] = capsule<run_packed_attention>();
   handlers["pack_int4"] = capsule<run_pack_int4>();
   handlers["quantize"] = capsule<run_quantize>();

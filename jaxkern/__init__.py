@@ -11,7 +11,8 @@ from jaxkern.explanation import Explanation, Step, explain
 from jaxkern.formats import Format
 from jaxkern.ops.attention import dot_product_attention
 from jaxkern.ops.embedding import embedding_lookup
-from jaxkern.ops.linear import linear, linear_skip_layer_norm
+from jaxkern.ops.linear import linear
+from jaxkern.ops.linear_norm import linear_skip_layer_norm
 from jaxkern.ops.multihead import multihead_attention
 from jaxkern.ops.norm import layer_norm, skip_layer_norm
 from jaxkern.ops.quantize import dequantize, fake_quantize, quantize

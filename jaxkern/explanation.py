@@ -40,9 +40,17 @@ def _steps(jaxpr: Any, platform: str) -> Iterator[Step]:
     for equation in jaxpr.eqns:
         call = equation.params.get("call")
         if isinstance(call, Call):
-            op = call.op([operand.aval for operand in equation.invars])
+            avals = [operand.aval for operand in equation.invars]
+            op = call.op(avals)
             reason = dispatch.why_fallback(op, call.implementation, platform)
-            yield Step(op.name, "xla" if reason else "cuda", reason or "")
+            parts = []
+            if reason and op.is_fused:
+                shapes = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+                parts = list(_steps(jax.make_jaxpr(call.split)(*shapes).jaxpr, platform))
+            if any(part.implementation == "cuda" for part in parts):
+                yield from parts
+            else:
+                yield Step(op.name, "xla" if reason else "cuda", reason or "")
         for inner in jaxprs_in_params(equation.params):
             yield from _steps(inner, platform)
 

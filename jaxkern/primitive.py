@@ -28,6 +28,7 @@ class Op:
     batched: ClassVar[tuple[str, ...]]
     # The names of the leaves in them that may have size 1 in a batch dimension.
     broadcasting: ClassVar[tuple[str, ...]] = ("scale", "offset")
+    is_fused: ClassVar[bool] = False  # Whether it has `split`.
     primitive: ClassVar[Primitive]
 
     def __init_subclass__(cls) -> None:
@@ -39,7 +40,10 @@ class Op:
         raise NotImplementedError
 
     def reference(self) -> dict[str, jax.Array]:
-        """The definition and the fallback: each result before it is rounded to its format."""
+        """The definition and the fallback: each result before it is rounded to its format.
+
+        A fused op has `split` instead.
+        """
         raise NotImplementedError
 
     def obstacle(self, card: dispatch.Card) -> str | None:
@@ -48,6 +52,14 @@ class Op:
 
     def launch(self, card: dispatch.Card) -> Outputs:
         """Traces the custom calls."""
+        raise NotImplementedError
+
+    def split(self, implementation: str | None) -> Outputs:
+        """A fused op's results, from the ops that it joins.
+
+        They run in its place where only some have a kernel, where a `vmap` leaves the first of
+        them unmapped, and under differentiation, which needs what passes between them.
+        """
         raise NotImplementedError
 
     def bind(self, implementation: str | None) -> Outputs:
@@ -79,6 +91,10 @@ class Call(NamedTuple):
     def kernel(self, *leaves: jax.Array) -> list[jax.Array]:
         with jax.default_matmul_precision(self.precision):
             return jax.tree.leaves(self.op(leaves).launch(dispatch.target_card()))
+
+    def split(self, *leaves: jax.Array) -> list[jax.Array]:
+        with jax.default_matmul_precision(self.precision):
+            return jax.tree.leaves(self.op(leaves).split(self.implementation))
 
     def __repr__(self) -> str:
         return f"Call(implementation={self.implementation!r})"
@@ -143,7 +159,8 @@ def _lower(for_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
     # The shape rule has settled the shardings, so the body is traced without them.
     plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        rule = mlir.lower_fun(call.fallback if reason else call.kernel)
+        otherwise = call.split if op.is_fused else call.fallback
+        rule = mlir.lower_fun(otherwise if reason else call.kernel)
         return rule(context.replace(avals_in=plain), *operands)
 
 
@@ -165,7 +182,11 @@ def _batch(
 
     op = call.op(leaves)
     paths = _paths(op)
-    if any(dim is not None and p[0] not in op.batched for p, dim in zip(paths, dims, strict=True)):
+    mapped = {path[0] for path, dim in zip(paths, dims, strict=True) if dim is not None}
+    if op.is_fused and op.batched[0] not in mapped:
+        outputs = jax.vmap(call.split, tuple(dims))(*leaves)
+        return outputs, [0] * len(outputs)
+    if not mapped.issubset(op.batched):
         outputs = _loop(bind, leaves, dims)
         return outputs, [0] * len(outputs)
 
@@ -210,6 +231,9 @@ def _jvp(
             f"{op.name} has a quantized result, which cannot be differentiated. Keep the result "
             "in a float dtype and round it with jaxkern.fake_quantize."
         )
+    primals = {i: leaves[i] for i in moving}
+    if moving and op.is_fused:
+        return jax.jvp(lambda floats: call.split(*_replaced(leaves, floats)), [primals], [moving])
     outputs = primitive.bind(*leaves, call=call)
     if not moving:
         return outputs, [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
@@ -221,6 +245,5 @@ def _jvp(
     if shardings[0].mesh.explicit_axes:  # As in the lowering, the reference ignores shardings.
         axes = shardings[0].mesh.explicit_axes
         reference = jax.sharding.auto_axes(reference, axes=axes, out_sharding=shardings)
-    primals = {i: leaves[i] for i in moving}
     _, derivatives = jax.jvp(lambda floats: reference(floats, leaves), [primals], [moving])
     return outputs, derivatives

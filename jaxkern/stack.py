@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from jaxkern import checks
 from jaxkern.block import Block, Dense, Norm, as_blocks
 from jaxkern.ops import rows
-from jaxkern.ops.linear import linear, linear_skip_layer_norm
+from jaxkern.ops.linear import linear
+from jaxkern.ops.linear_norm import linear_skip_layer_norm
 from jaxkern.ops.multihead import multihead_attention
 from jaxkern.ops.norm import layer_norm
 from jaxkern.ops.quantize import quantize

@@ -37,6 +37,13 @@ def gpu(kernels):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture
+def hopper(gpu):
+    """For tests that choose one of its tilings."""
+    if dispatch.local_card() != dispatch.HOPPER:
+        pytest.skip("needs a Hopper with all of its multiprocessors")
+
+
 @pytest.fixture(params=["xla", "cuda"])
 def run(request):
     """`run(f, *args, **kwargs)` calls `f` with each implementation in turn.

@@ -72,7 +72,7 @@ def examples(kind="bf16", codes="fp8"):
             {"x": q, "skip": x},
             weight | norm,
             {},
-            ["linear", "skip_layer_norm"],
+            ["linear_skip_layer_norm"],
         ),
         "dot_product_attention": Example(
             jk.dot_product_attention, heads | masks, {}, {}, ["dot_product_attention"]

@@ -57,7 +57,6 @@ UNSUPPORTED = {
     "num_tokens is 600000": lambda **kw: jk.sort_tokens([1, 0], 600_000, **kw),
     "whole bytes": lambda **kw: jk.gather_tokens(np.ones(4, jnp.int4), [1], **kw),
     "same 16-bit or 8-bit dtype": lambda **kw: jk.linear(X, np.ones((8, 32), np.float32), **kw),
-    "output width is 3": lambda **kw: jk.linear(X, np.ones((3, 32), BF16), **kw),
     "head_dim is 288": lambda **kw: jk.dot_product_attention(*[np.tile(X, 9)] * 3, **kw),
     "segment_ids": lambda **kw: jk.dot_product_attention(
         X, X, X, segment_ids=np.ones((2, 4), int), **kw
@@ -118,7 +117,13 @@ def test_explain_looks_inside_control_flow_and_shows_a_table():
     assert "<td>fake_quantize</td>" in steps._repr_html_()
 
 
-def test_import_starts_no_backend():
+def test_importing_and_tracing_start_no_backend():
     # This setting is refused once a backend has started.
-    program = "import jaxkern, jax; jax.config.update('jax_num_cpu_devices', 3); print('set')"
+    program = """
+import jax, jaxkern
+x, gamma = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(8, 8), (8,)])
+jax.eval_shape(jaxkern.linear_skip_layer_norm, x, x, x, gamma)
+jax.config.update("jax_num_cpu_devices", 3)
+print("set")
+"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set\n"

@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
   prefetch_successor<kGroups * kTile, kBlocks>(args);
   if (group == 0) Turn::sync(2 * kWarpgroup, 0);  // Takes the last turn, which nobody needs.
   __syncthreads();                                // The staged result overwrites the tiles.
-  write_rows<Tf32, kDim>(args, run, warp_query, softmax, out, args.out.static_factor(),
+  write_rows<Tf32, kDim>(args, run, warp_query, softmax, out, static_factor(args.out),
                          shared.out[warp]);
 }
 

@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kAttentionThreads,
   };
   if (run.first_key < run.end_key) start_copy(shared.in.query, run.queries(), run.first_query);
   start_keys(run.first_key, 0);
-  const float factor = args.out.static_factor();
+  const float factor = static_factor(args.out);
 
   OnlineSoftmax softmax[kTiles];
   float out[kTiles][Shape::kDim / 8][4] = {};

@@ -11,9 +11,6 @@
 
 namespace jaxkern {
 
-template <DType T>
-using Tag = std::integral_constant<DType, T>;
-
 // The dtypes that some code is compiled for.
 template <DType kFirst, DType... kOthers>
 struct DTypes {
@@ -89,10 +86,34 @@ __device__ __forceinline__ uint32_t load_float_bits(const void* data, DType dtyp
                               : static_cast<const uint16_t*>(data)[index];
 }
 
+// The same for an optional vector, which gives 0 if it is absent.
+__device__ __forceinline__ uint32_t load_float_bits(const Source& vector, int index) {
+  return vector.data ? load_float_bits(vector.data, vector.dtype, index) : 0;
+}
+
 __device__ __forceinline__ float decode_float(DType dtype, uint32_t bits) {
   float value;
   Floats::with(dtype, [&](auto tag) { value = decode<tag.value>(bits); });
   return value;
+}
+
+// 1 / scale as division rounds it, but without a call, around which registers would spill.
+// kNormal promises that both it and its reciprocal are normal floats, as a measured scale's are.
+template <bool kNormal = false>
+__device__ __forceinline__ float reciprocal(float scale) {
+  float guess;
+  if constexpr (kNormal) {
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(scale));
+  } else {
+    asm("rcp.approx.f32 %0, %1;" : "=f"(guess) : "f"(scale));
+  }
+  const float refined = fmaf(guess, fmaf(-guess, scale, 1.f), guess);
+  return kNormal || isfinite(refined) ? refined : guess;
+}
+
+// What a result's values are multiplied by before they are rounded, if it has at most one scale.
+__device__ __forceinline__ float static_factor(const Sink& sink) {
+  return reciprocal(sink.scales.of(0));
 }
 
 // 2^x in one instruction, to about 2 ulp. Results below the normal range are 0.

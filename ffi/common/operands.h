@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 namespace jaxkern {
 
@@ -13,6 +14,9 @@ inline constexpr int kMaxExtent = 1 << 30;
 
 // int4 is packed over the whole array, with the first of two codes in the low half of a byte.
 enum class DType : uint8_t { kF32, kBF16, kF16, kI8, kF8, kI4, kI32, kBool };
+
+template <DType T>
+using Tag = std::integral_constant<DType, T>;
 
 __host__ __device__ constexpr int bit_width(DType dtype) {
   if (dtype == DType::kF32 || dtype == DType::kI32) return 32;
@@ -90,9 +94,6 @@ struct Sink {
   bool full_range = false;
 
   bool plain() const { return dtype != DType::kI4 && symmetric && !full_range && !scales.grouped; }
-
-  // What values are multiplied by before they are rounded, if there is one static scale.
-  __device__ float static_factor() const { return scales.scale ? 1.f / *scales.scale : 1.f; }
 };
 
 // Memory that a kernel may use as it likes. Absent if `data` is null.

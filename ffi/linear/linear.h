@@ -1,36 +1,79 @@
-// out = activation(x @ weight^T + bias), on Hopper.
+// The product x @ weight^T + bias, followed by an activation or by the residual add and norm.
 #pragma once
 
 #include "common/operands.h"
+#include "norm/norm.h"
 
 namespace jaxkern {
 
-enum class Activation : uint8_t { kNone, kGeluErf, kGeluTanh, kRelu, kSilu };
-
-struct LinearArgs {
-  // `x` is [rows, depth] and `weight` is [columns, depth], in the same 16-bit or 8-bit dtype.
-  // They and `out` start on, and have rows of, a multiple of 16 bytes.
+struct Product {
+  // `x` is [rows, depth] and `weight` is [columns, depth], in the same 16-bit or 8-bit dtype. Their
+  // rows are a multiple of 16 bytes.
   Source x;
   Source weight;
   Source bias;  // Optional.
-  Sink out;     // Its scale cannot be measured.
   int rows;
   int columns;
   int depth;
   RealRows real;
-  Activation activation;
   bool fast_accumulation;
 };
 
-// How the work is cut up. It never changes the result beyond the order of rounding.
+// Returns `f(Tag<dtype>)` for the dtype of the operands.
+template <class F>
+cudaError_t with_input(const Product& product, F f) {
+  switch (product.x.dtype) {
+    case DType::kBF16: return f(Tag<DType::kBF16>{});
+    case DType::kF16: return f(Tag<DType::kF16>{});
+    case DType::kI8: return f(Tag<DType::kI8>{});
+    case DType::kF8: return f(Tag<DType::kF8>{});
+    default: return cudaErrorInvalidValue;
+  }
+}
+
+enum class Activation : uint8_t { kNone, kGeluErf, kGeluTanh, kRelu, kSilu };
+
+struct LinearOutput {
+  Sink out;   // Floats, or 8-bit codes with one static scale.
+  int width;  // Of `out`. Columns beyond those of the product get arbitrary values.
+  Activation activation;
+};
+
+// How the work is cut up. It never changes the result beyond the order of rounding. One that was
+// not compiled gives cudaErrorInvalidConfiguration.
 struct Tiling {
   int rows;
   int columns;
-  int cluster;  // 1, or 2 blocks that take neighbouring rows and share each load of the weight.
+  int cluster;  // The blocks in each.
+
+  bool is_for_few_rows() const { return rows < 64; }
 };
 
-// Returns cudaErrorInvalidConfiguration for a tiling that was not compiled.
-template <DType kInput>
-cudaError_t linear(const LinearArgs& args, const Tiling& tiling, cudaStream_t stream);
+// The kernels for a few rows, where latency counts. They have no clusters.
+namespace few_rows {
 
+cudaError_t linear(const Product& product, const LinearOutput& output, const Tiling& tiling,
+                   cudaStream_t stream);
+
+// The matrices are as for Hopper's, and `scratch` holds the product. All blocks must fit on the
+// card together, and one must hold a row.
+cudaError_t linear_skip_layer_norm(const Product& product, const NormStage& norm, Scratch scratch,
+                                   const Tiling& tiling, cudaStream_t stream);
+
+}  // namespace few_rows
+
+namespace hopper {
+
+// A cluster is 1 or 2 tiles below each other. The rows of `out` are a multiple of 16 bytes.
+template <DType kInput>
+cudaError_t linear(const Product& product, const LinearOutput& output, const Tiling& tiling,
+                   cudaStream_t stream);
+
+// A cluster is as many tiles as a row takes. The norm's matrices have rows of a multiple of 16
+// bytes and of 8 columns, and hold floats or symmetric 8-bit codes without groups.
+template <DType kInput>
+cudaError_t linear_skip_layer_norm(const Product& product, const NormStage& norm,
+                                   const Tiling& tiling, cudaStream_t stream);
+
+}  // namespace hopper
 }  // namespace jaxkern

@@ -1,93 +1,118 @@
-// From a matmul's sums to its float32 results: the scales, the bias and the activation.
-//
-// It works on strips of 16 rows and 64 columns, held by one warp as mma.sync and wgmma leave them:
-// strip[4 * j + 2 * h + e] is row lane / 4 + 8 * h and column 8 * j + 2 * (lane % 4) + e.
+// From a matmul's sums to its stored results: the scales, the bias, the activation and the
+// rounding.
 #pragma once
 
-#include "common/elements.cuh"
-#include "linear/linear.h"
+#include "linear/activations.cuh"
 
 namespace jaxkern {
 
-inline constexpr int kStripColumns = 64;
-using Strip = float[kStripColumns / 2];
-
-struct ColumnTerms {
+// What a column's values are multiplied by, and what is then added.
+struct Affine {
   float scale;
   float bias;
 };
 
-// Unlike fmaxf, this keeps a NaN.
-__device__ __forceinline__ float relu(float x) {
-  float y;
-  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(y) : "f"(x));
-  return y;
-}
+// The terms of one column of a product. A scale of x that all rows share is part of them.
+// Reading and decoding are apart, so that other work can hide the latency.
+class ProductTerms {
+ public:
+  ProductTerms() = default;
 
-// x Phi(x) = relu(x) - |x| Phi(-|x|). The polynomial is a minimax fit to log2 Phi(-a) on [0, 6],
-// and the result is within 3e-7 of the true one before rounding. It takes ten instructions.
-__device__ __forceinline__ float gelu_erf(float x) {
-  const float a = fminf(fabsf(x), 6.f);
-  float p = 3.46891328e-5f;
-  p = p * a - 7.77922645e-4f;
-  p = p * a + 8.08503244e-3f;
-  p = p * a - 5.336675e-2f;
-  p = p * a - 0.458856731f;
-  p = p * a - 1.15115309f;
-  return relu(x) - a * fast_exp2(p * a - 1.f);
-}
-
-// x * sigmoid(gate)
-__device__ __forceinline__ float gated(float x, float gate) {
-  return __fdividef(x, 1.f + fast_exp2(gate * -kLog2E));
-}
-
-// 1 + tanh(u) = 2 sigmoid(2 u), which does not cancel in the negative tail.
-__device__ __forceinline__ float gelu_tanh(float x) {
-  return gated(x, x * (1.59576912f + 0.0713548163f * x * x));
-}
-
-__device__ __forceinline__ float silu(float x) { return gated(x, x); }
-
-template <float (*kFunction)(float)>
-__device__ __forceinline__ void transform(Strip& strip) {
-#pragma unroll
-  for (float& value : strip) value = kFunction(value);
-}
-
-// The first step, which also moves this thread's sums out of the accumulator.
-template <class Sum>
-__device__ __forceinline__ void scale_rows(Strip& strip, const Sum* sums,
-                                           const float (&row_scales)[2]) {
-  using Signed = std::conditional_t<std::is_integral_v<Sum>, int32_t, float>;
-#pragma unroll
-  for (int i = 0; i < kStripColumns / 2; ++i) {
-    strip[i] = static_cast<Signed>(sums[i]) * row_scales[i / 2 % 2];
+  __device__ __forceinline__ ProductTerms(const Product& product, int column) {
+    column = min(column, product.columns - 1);
+    weight_scale_ = product.weight.scales.of(column);
+    x_scale_ = product.x.scales.row_stride ? 1.f : product.x.scales.of(0);
+    bias_ = load_float_bits(product.bias, column);
   }
-}
 
-// The rest, given the terms of the strip's columns.
-__device__ __forceinline__ void finish_strip(Strip& strip, const ColumnTerms* terms,
-                                             Activation activation) {
+  __device__ __forceinline__ Affine decode(const Product& product) const {
+    return {weight_scale_ * x_scale_, decode_float(product.bias.dtype, bias_)};
+  }
+
+  // The scale that a row has beyond these.
+  __device__ __forceinline__ static float row_scale(const Product& product, int row) {
+    return product.x.scales.row_stride ? product.x.scales.scale[min(row, product.rows - 1)] : 1.f;
+  }
+
+ private:
+  float weight_scale_;
+  float x_scale_;
+  uint32_t bias_;
+};
+
+// A thread's values of a tile, as mma.sync and wgmma leave them. A slab gives a warp 16 rows, and
+// four neighbouring lanes share each row.
+template <int kSlabCount, int kTileColumns>
+struct Fragment {
+  static constexpr int kSlabs = kSlabCount;
+  static constexpr int kColumns = kTileColumns;
+  static constexpr int kRows = 2 * kSlabs;
+  static constexpr int kEach = kColumns / 4;  // Values in each of those rows.
+  using PerRow = Array<float, kRows>;
+
+  float at[kSlabs][2 * kEach];
+
+  // How far row `r` of this thread is below the first of its warp, where slabs are 64 rows apart.
+  __device__ static int row(int r) { return r / 2 * 64 + r % 2 * 8 + threadIdx.x % 32 / 4; }
+
+  // Value `i` of that row, which is in column 8 * (i / 2) + 2 * (lane % 4) + i % 2.
+  __device__ __forceinline__ float& operator()(int r, int i) {
+    return at[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2];
+  }
+
+  // Calls `f(value, r)` for each value.
+  template <class F>
+  __device__ __forceinline__ void each(F f) {
 #pragma unroll
-  for (int j = 0; j < kStripColumns / 8; ++j) {
-    const float4 two = reinterpret_cast<const float4*>(terms)[4 * j + threadIdx.x % 4];
+    for (int i = 0; i < kEach; ++i) {
 #pragma unroll
-    for (int i = 4 * j; i < 4 * j + 4; i += 2) {
-      strip[i] = strip[i] * two.x + two.y;
-      strip[i + 1] = strip[i + 1] * two.z + two.w;
+      for (int r = 0; r < kRows; ++r) f((*this)(r, i), r);
     }
   }
-  if (activation == Activation::kNone) return;
-  if (activation == Activation::kGeluErf) {
-    transform<gelu_erf>(strip);
-  } else if (activation == Activation::kGeluTanh) {
-    transform<gelu_tanh>(strip);
-  } else if (activation == Activation::kRelu) {
-    transform<relu>(strip);
-  } else {
-    transform<silu>(strip);
+
+  __device__ __forceinline__ void apply(const Affine* terms) {
+#pragma unroll
+    for (int i = 0; i < kEach; i += 2) {
+      const float4 two = reinterpret_cast<const float4*>(terms)[2 * i + threadIdx.x % 4];
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        (*this)(r, i) = (*this)(r, i) * two.x + two.y;
+        (*this)(r, i + 1) = (*this)(r, i + 1) * two.z + two.w;
+      }
+    }
   }
+};
+
+// Calls `store(Tag<dtype>, round)`, where `round(low, high, r)` gives the bits of two neighbours
+// in row `r`. Codes are multiplied by that row's factor first.
+template <int kRows, class Store>
+__device__ __forceinline__ void store_rounded(DType dtype, const Array<float, kRows>& factors,
+                                              Store store) {
+  FloatsAndBytes::with(dtype, [&](auto tag) {
+    constexpr DType T = decltype(tag)::value;
+    store(tag, [&](float low, float high, int r) {
+      if constexpr (T == DType::kF32) {
+        return float2{low, high};
+      } else {
+        return encode_pair<T>(low, high, factors[r]);
+      }
+    });
+  });
+}
+
+// The end of `linear`. `values` is a Fragment or its like, and `store` is as for store_rounded.
+template <class Values, class Store>
+__device__ __forceinline__ void activate_and_store(Values& values, const LinearOutput& output,
+                                                   float factor, Store store) {
+  if (Float8Gelu::serves(output, factor)) {
+    const Float8Gelu gelu(output.activation, factor);
+    return store(Tag<DType::kF8>{}, [&](float low, float high, int) { return gelu(low, high); });
+  }
+  with_activation(output.activation, [&](auto function) {
+    values.each([&](float& value, int) { value = function(value); });
+  });
+  store_rounded(output.out.dtype, Array<float, Values::kRows>::of([&](int) { return factor; }),
+                store);
 }
 
 }  // namespace jaxkern

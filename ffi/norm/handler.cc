@@ -6,19 +6,25 @@
 
 namespace jaxkern {
 
-void run_skip_layer_norm(const Call& call) {
-  NormArgs args{};
-  args.rows = call.input("x").rows();
-  args.width = call.input("x").dim(-1);
-  args.x = call.source("x", args.rows, args.width);
-  if (call.has_input("skip")) args.skip = call.source("skip", args.rows, args.width);
-  args.bias = call.optional_vector("bias", args.width);
+NormStage read_norm_stage(const Call& call, int rows, int width) {
+  NormStage norm{};
+  if (call.has_input("skip")) norm.skip = call.source("skip", rows, width);
   require(call.has_input("gamma"), "gamma", "is a missing operand");
-  args.gamma = call.optional_vector("gamma", args.width);
-  args.beta = call.optional_vector("beta", args.width);
-  args.premultiply = call.optional_vector("out_premultiply", args.width);
-  args.out = call.sink("out", args.rows, args.width);
-  if (call.has_output("residual")) args.residual = call.sink("residual", args.rows, args.width);
+  norm.gamma = call.optional_vector("gamma", width);
+  norm.beta = call.optional_vector("beta", width);
+  norm.premultiply = call.optional_vector("out_premultiply", width);
+  norm.out = call.sink("out", rows, width);
+  if (call.has_output("residual")) norm.residual = call.sink("residual", rows, width);
+  norm.epsilon = call.attribute<float>("epsilon");
+  norm.rms = call.attribute<bool>("rms");
+  norm.post_norm = call.attribute<bool>("post_norm");
+  return norm;
+}
+
+void run_skip_layer_norm(const Call& call) {
+  const int rows = call.input("x").rows(), width = call.input("x").dim(-1);
+  NormArgs args{read_norm_stage(call, rows, width), call.source("x", rows, width),
+                call.optional_vector("bias", width), rows, width};
   args.real = call.real_rows(call.input("x"));
   args.interleaved = call.attribute<bool>("interleaved");
   if (args.interleaved) {
@@ -28,9 +34,6 @@ void run_skip_layer_norm(const Call& call) {
     args.real.period = std::max(call.input("x").dim(-2), 1);
   }
   args.scratch = call.optional_scratch();
-  args.epsilon = call.attribute<float>("epsilon");
-  args.rms = call.attribute<bool>("rms");
-  args.post_norm = call.attribute<bool>("post_norm");
   check_launch(skip_layer_norm(args, call.stream()));
 }
 

@@ -3,6 +3,7 @@
 
 #include "common/row/launch.cuh"
 #include "common/row/writer.cuh"
+#include "norm/deviation.cuh"
 #include "norm/norm.h"
 
 namespace jaxkern {
@@ -42,12 +43,6 @@ struct NormParams : NormArgs {
             interleaved, shows_order};
   }
 };
-
-// With epsilon 0, a constant row still gives beta.
-__device__ __forceinline__ float inverse_deviation(float variance, float epsilon) {
-  const float square = variance + epsilon;
-  return square == 0.f ? 1.f : rsqrtf(square);
-}
 
 // A form names the kinds `In`, `Out` and `Residual`, and says whether it `kInterleaves` and
 // `kSplits` rows into parts.

@@ -114,7 +114,7 @@ class AttentionOp(Op):
         head_dim = next(iter(operands.values())).shape[-1]
         padding = -head_dim % 8
         if padding:  # The kernel moves vectors of 8, and zeros add nothing to a score.
-            operands = {name: _pad_last(x, padding) for name, x in operands.items()}
+            operands = jax.tree.map(lambda x: rows.pad_last(x, padding), operands)
         shape, fmt = results["out"].shape, tile_format(self.out, dtype)
         padded = (*shape[:-1], shape[-1] // head_dim * (head_dim + padding))
         outputs = custom_call(
@@ -145,10 +145,6 @@ class AttentionOp(Op):
         elif padding:
             out = unpadded(cast(jax.Array, out))
         return outputs | {"out": finish_format(out, self.out, None, card)}
-
-
-def _pad_last(x: jax.Array, count: int) -> jax.Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count)])
 
 
 def _limit(window: int | None) -> int:

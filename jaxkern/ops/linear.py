@@ -1,4 +1,4 @@
-"""Matmuls."""
+"""The matmul, with its bias and activation."""
 
 import functools
 import math
@@ -13,7 +13,6 @@ from jaxkern import checks, codec
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows, tiling
-from jaxkern.ops.norm import skip_layer_norm
 from jaxkern.ops.quantize import finish_format, tile_format
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
@@ -53,6 +52,10 @@ def _product(x: Operand, weight: Operand) -> jax.Array:
     floats = {values.dtype for values in (left, right) if values.dtype in checks.FLOATS}
     if left.dtype == right.dtype == checks.INT8 and x.shape[-1] <= _EXACT_INT8_DEPTH:
         dtype, accumulator = checks.INT8, jnp.dtype(jnp.int32)
+        # On a GPU, XLA's int8 matmul gives wrong sums for an odd depth (JAX 0.11.2).
+        if extra := tiling.row_padding(x.shape[-1], dtype):
+            padded = jax.tree.map(lambda codes: rows.pad_last(codes, extra), (left, right))
+            left, right = jax.lax.optimization_barrier(padded)
     elif len(floats) == 2:
         dtype = accumulator = checks.F32
     else:  # Every code is exact in every float dtype.
@@ -100,30 +103,75 @@ class Linear(Op):
                 f"x is {self.x.dtype} and weight is {self.weight.dtype}, and the kernel needs "
                 "the same 16-bit or 8-bit dtype for both"
             )
-        columns, depth = self.weight.shape
-        written = tile_format(self.out, _BEFORE_MEASURING).dtype
-        for side, size, dtype in (("input", depth, self.x.dtype), ("output", columns, written)):
-            if size * dtype.itemsize % 16 or size * dtype.itemsize > rows.MAX_EXTENT:
-                multiple = 16 // dtype.itemsize
-                return (
-                    f"the {side} width is {size}, and in {dtype} must be a multiple of {multiple}"
-                )
+        depth = self.weight.shape[1]
+        if max(depth * self.x.dtype.itemsize, 4 * self.weight.shape[0]) > rows.MAX_EXTENT:
+            return "a row of x or of the result may exceed 2**30 bytes, which no kernel takes"
         if self.x.dtype == checks.INT8 and depth > _EXACT_INT8_DEPTH:
             return f"{depth} int8 products could overflow the kernel's int32 sums"
         return None
 
+    def problem(self) -> tiling.Problem:
+        return tiling.Problem(
+            rows=math.prod(self.x.shape[:-1]),
+            columns=self.weight.shape[0],
+            depth_bytes=self.x.shape[-1] * self.x.dtype.itemsize,
+            promotes=self.x.dtype == checks.FP8 and not self.fast_accumulation,
+        )
+
+    def operands(self) -> dict[str, Operand | None]:
+        """Those of a custom call. Zeros, which add nothing to a sum, fill rows of an odd size."""
+        extra = tiling.row_padding(self.x.shape[-1], self.x.dtype)
+        return {
+            "x": rows.pad_last(self.x, extra),
+            "weight": rows.pad_last(self.weight, extra),
+            "bias": self.bias,
+            "lengths": self.lengths,
+        }
+
     def launch(self, card: Card) -> Outputs:
-        shape = self.results()["out"].shape
-        promotes = self.x.dtype == checks.FP8 and not self.fast_accumulation
+        *batch, columns = self.results()["out"].shape
+        tile = tiling.for_linear(self.problem(), card)
+        fmt = tile_format(self.out, _BEFORE_MEASURING)
+        extra = 0 if tile.is_for_few_rows else tiling.row_padding(columns, fmt.dtype)
         written = custom_call(
             self.name,
-            {"x": self.x, "weight": self.weight, "bias": self.bias, "lengths": self.lengths},
-            {"out": Result(shape, tile_format(self.out, _BEFORE_MEASURING))},
+            self.operands(),
+            {"out": Result((*batch, columns + extra), fmt)},
             activation=self.activation or "",
             fast_accumulation=self.fast_accumulation,
-            **tiling.choose(math.prod(shape[:-1]), shape[-1], promotes, card)._asdict(),
+            **tile._asdict(),
+        )["out"]
+        return {"out": finish_format(rows.pad_last(written, -extra), self.out, self.lengths, card)}
+
+
+def checked_linear(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    *,
+    out_format: Any,
+    fast_accumulation: bool,
+    lengths: Any,
+    activation: str | None = None,
+) -> Linear:
+    x = operand("x", x, 1, "[..., in]")
+    weight = operand("weight", weight, 2, "[out, in]")
+    if weight.shape[1:] != x.shape[-1:] or weight.shape[0] == 0:
+        raise ValueError(
+            f"weight must be [out, {x.shape[-1]}] for an x of shape {x.shape}, got {weight.shape}"
         )
-        return {"out": finish_format(written["out"], self.out, self.lengths, card)}
+    bias = checks.vector("bias", bias, weight.shape[0])
+    checks.one_of("activation", activation, (*ACTIVATIONS, None))
+    shape = (*x.shape[:-1], weight.shape[0])
+    return Linear(
+        x,
+        weight,
+        bias,
+        rows.row_lengths(lengths, x.shape),
+        result_format("out_format", out_format, shape, first_float_dtype(x, weight, bias)),
+        activation,
+        checks.flag("fast_accumulation", fast_accumulation),
+    )
 
 
 def linear(
@@ -149,70 +197,13 @@ def linear(
         fast_accumulation: Leaves float8 sums in Hopper's accumulator, which drops low bits.
         lengths, implementation: As for `quantize`.
     """
-    x = operand("x", x, 1, "[..., in]")
-    weight = operand("weight", weight, 2, "[out, in]")
-    if weight.shape[1:] != x.shape[-1:] or weight.shape[0] == 0:
-        raise ValueError(
-            f"weight must be [out, {x.shape[-1]}] for an x of shape {x.shape}, got {weight.shape}"
-        )
-    bias = checks.vector("bias", bias, weight.shape[0])
-    checks.one_of("activation", activation, (*ACTIVATIONS, None))
-    shape = (*x.shape[:-1], weight.shape[0])
-    op = Linear(
+    op = checked_linear(
         x,
         weight,
         bias,
-        rows.row_lengths(lengths, x.shape),
-        result_format("out_format", out_format, shape, first_float_dtype(x, weight, bias)),
-        activation,
-        checks.flag("fast_accumulation", fast_accumulation),
-    )
-    return op.bind(implementation)["out"]
-
-
-def linear_skip_layer_norm(
-    x: ArrayLike | QArray,
-    weight: ArrayLike | QArray,
-    skip: ArrayLike | QArray | None,
-    gamma: ArrayLike,
-    beta: ArrayLike | None = None,
-    *,
-    bias: ArrayLike | None = None,
-    epsilon: float = 1e-5,
-    rms: bool = False,
-    post_norm: bool = False,
-    out_format: Any = None,
-    residual_format: Any = None,
-    fast_accumulation: bool = False,
-    lengths: ArrayLike | None = None,
-    implementation: str | None = None,
-) -> tuple[Any, Any]:
-    """`skip_layer_norm` of the unrounded `x @ weight.T`. An unset format follows `skip`.
-
-    It runs as `linear`, with a float32 result, and then `skip_layer_norm`.
-    """
-    x, weight = operand("x", x, 1, "[..., in]"), operand("weight", weight, 2, "[out, in]")
-    skip = None if skip is None else operand("skip", skip)
-    default = first_float_dtype(skip, x, weight, checks.floats("gamma", gamma))
-    product = linear(
-        x,
-        weight,
-        bias,
-        out_format=jnp.float32,
+        activation=activation,
+        out_format=out_format,
         fast_accumulation=fast_accumulation,
         lengths=lengths,
-        implementation=implementation,
     )
-    return skip_layer_norm(
-        product,
-        skip,
-        gamma,
-        beta,
-        epsilon=epsilon,
-        rms=rms,
-        post_norm=post_norm,
-        out_format=default if out_format is None else out_format,
-        residual_format=default if residual_format is None else residual_format,
-        lengths=lengths,
-        implementation=implementation,
-    )
+    return op.bind(implementation)["out"]

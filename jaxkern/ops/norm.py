@@ -155,7 +155,7 @@ def _interleaved_rows(x: Operand, skip: Operand | None, formats: dict[str, Any])
     return _row_shape(x.shape)
 
 
-def _checked(
+def checked_norm(
     cls: type[SkipLayerNorm],
     x: Any,
     skip: Any,
@@ -170,7 +170,7 @@ def _checked(
     post_norm: bool = False,
     interleaved: bool = False,
 ) -> SkipLayerNorm:
-    x = operand("x", x)
+    """`x` has been checked, and may be abstract."""
     if skip is not None:
         skip = operand("skip", skip)
         checks.shape("skip", skip.shape, x.shape, "that of the values it is added to")
@@ -203,6 +203,10 @@ def _checked(
         post_norm,
         interleaved,
     )
+
+
+def out_and_residual(outputs: Outputs) -> tuple[Operand, Operand]:
+    return outputs["out"], outputs.get("residual", outputs["out"])
 
 
 def skip_layer_norm(
@@ -239,9 +243,9 @@ def skip_layer_norm(
         `(out, residual)`, both rounded from float32 values.
     """
     formats = {"out": out_format, "residual": residual_format}
-    op = _checked(
+    op = checked_norm(
         SkipLayerNorm,
-        x,
+        operand("x", x),
         skip,
         gamma,
         beta,
@@ -253,8 +257,7 @@ def skip_layer_norm(
         post_norm=post_norm,
         interleaved=interleaved,
     )
-    outputs = op.bind(implementation)
-    return outputs["out"], outputs.get("residual", outputs["out"])
+    return out_and_residual(op.bind(implementation))
 
 
 def layer_norm(
@@ -270,7 +273,15 @@ def layer_norm(
 ) -> Any:
     """`skip_layer_norm` with nothing to add and no residual."""
     formats = {"out": out_format}
-    op = _checked(
-        LayerNorm, x, None, gamma, beta, formats, epsilon=epsilon, rms=rms, lengths=lengths
+    op = checked_norm(
+        LayerNorm,
+        operand("x", x),
+        None,
+        gamma,
+        beta,
+        formats,
+        epsilon=epsilon,
+        rms=rms,
+        lengths=lengths,
     )
     return op.bind(implementation)["out"]

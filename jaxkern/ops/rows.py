@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxkern import checks
 from jaxkern.checks import Shape
-from jaxkern.qarray import Operand, group_shape
+from jaxkern.qarray import Operand, QArray, assemble, group_shape
 from jaxkern.results import Result, ResultFormat
 
 MAX_EXTENT = 2**30  # kMaxExtent in ffi/common/operands.h
@@ -39,6 +39,15 @@ def scratch(shape: Shape, span: int) -> dict[str, Result]:
         return {}
     parts = (*group_shape(shape, span), -(-span // _SHORTEST_PART))
     return {"scratch": Result((*parts, 8), ResultFormat(checks.F32))}
+
+
+def pad_last(x: Operand, extra: int) -> Operand:
+    """Adds zeros to each row, or with a negative `extra` cuts it. A QArray has no groups."""
+    if extra == 0:
+        return x
+    if isinstance(x, QArray):
+        return assemble(pad_last(x.qvalue, extra), x.scale, x.offset, x.group_size)
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, extra, 0)])
 
 
 def row_lengths(lengths: Any, shape: Shape) -> jax.Array | None:

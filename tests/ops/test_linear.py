@@ -1,5 +1,7 @@
+import functools
+import itertools
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -7,6 +9,7 @@ from numpy.testing import assert_array_equal
 import jaxkern as jk
 from jaxkern.ops import tiling
 from tests import oracles
+from tests.ops.matmuls import INPUTS, SLACK, forced, matrix, operands, tilings
 from tests.oracles import (
     BF16,
     F16,
@@ -17,26 +20,17 @@ from tests.oracles import (
     assert_rounded,
     exact,
     format_of,
+    grouped,
     normal,
     stored,
 )
 
-INPUTS = ["bf16", "f16", "int8", "fp8"]
-SLACK = 2e-5  # For float32 sums with a deviation near 1.
+GELUS = ["gelu_erf", "gelu_tanh"]
 
 
-def matrix(name, kind, *shape, deviation=1.0):
-    """Float8 codes are small integers, whose sums are exact even in Hopper's short accumulator."""
-    if kind != "fp8":
-        return stored(normal(name, *shape, deviation=deviation), kind)
-    scale = deviation / 2 * np.exp(normal(f"{name} scale", *shape[:-1], 1) / 4)
-    return jk.QArray(np.rint(2 * normal(name, *shape)).astype(FP8), scale)
-
-
-def operands(kind, rows, depth, columns, weight_kind=None):
-    x = matrix("x", kind, *np.atleast_1d(rows), depth)
-    weight = matrix("weight", weight_kind or kind, columns, depth, deviation=depth**-0.5)
-    return x, weight, stored(normal("bias", columns), "f32")
+def before_measuring(expected, out_kind):
+    """The kernel measures a scale from results that have passed through bfloat16."""
+    return 2**-8 * np.abs(expected) if out_kind in ("int8", "fp8") else 0
 
 
 @pytest.mark.parametrize("kind", INPUTS)
@@ -51,33 +45,84 @@ def test_shapes(run, kind, rows, depth, columns):
     assert_rounded(out, oracles.linear(x, weight, bias), SLACK)
 
 
-@pytest.mark.parametrize("cluster", [1, 2])
-@pytest.mark.parametrize("tile", list(tiling.RATES))
-@pytest.mark.parametrize("kind", [*INPUTS, "fp8-fast"])
-def test_every_tiling(gpu, monkeypatch, kind, tile, cluster):
+@pytest.mark.parametrize("out_kind", ["bf16", "f32", "fp8-static", "int8"])
+@pytest.mark.parametrize("kind", ["bf16", "int8", "fp8"])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(3, 45, 7), (1300, 1001, 333)])
+def test_odd_sizes(run, kind, out_kind, rows, depth, columns):
+    x, weight, bias = operands(kind, rows, depth, columns)
+    out = run(jk.linear, x, weight, bias, out_format=format_of(out_kind, largest=20))
+    expected = oracles.linear(x, weight, bias)
+    assert_rounded(out, expected, SLACK + before_measuring(expected, out_kind))
+
+
+@pytest.mark.parametrize(("kind", "tile"), tilings(tiling.linear_times, columns=1040), ids=str)
+def test_every_tiling(hopper, monkeypatch, kind, tile):
     """With several tiles for each block, ragged edges, an odd depth in stages and skipped tiles."""
     fast, kind = kind.endswith("fast"), kind.removesuffix("-fast")
-    if kind == "fp8" and not fast and tile[1] > 128:
-        tile = (128, 128)
-    monkeypatch.setattr(tiling, "choose", lambda *_: tiling.Tiling(*tile, cluster))
     x, weight, bias = operands(kind, (3, 4100), 304, 1040)
     lengths = np.array([4100, 300, 3000])
     real = np.arange(4100) < lengths[:, None]
-    jax.clear_caches()
-    out = jk.linear(x, weight, bias, fast_accumulation=fast, lengths=lengths)
-    jax.clear_caches()
+    with forced(monkeypatch, "for_linear", tile):
+        out = jk.linear(x, weight, bias, fast_accumulation=fast, lengths=lengths)
+    assert_rounded(np.asarray(out)[real], oracles.linear(x, weight, bias)[real], SLACK)
+
+
+@pytest.mark.parametrize("tile", [(64, 64, 1), (128, 192, 2)])
+@pytest.mark.parametrize("share", [0, 0.02, 0.7])
+def test_lengths_of_many_matrices(hopper, monkeypatch, tile, share):
+    """The kernel numbers the real tiles 32 at a time, and here long runs of them are empty."""
+    random = np.random.default_rng(0)
+    lengths = np.where(random.random(300) < share, random.integers(1, 250, 300), -1)
+    real = np.arange(200) < lengths[:, None]
+    x, weight, bias = operands("int8", (300, 200), 32, 208)
+    with forced(monkeypatch, "for_linear", tiling.Tiling(*tile)):
+        out = jk.linear(x, weight, bias, lengths=lengths)
     assert_rounded(np.asarray(out)[real], oracles.linear(x, weight, bias)[real], SLACK)
 
 
 @pytest.mark.parametrize("out_kind", KINDS)
 @pytest.mark.parametrize("activation", list(oracles.ACTIVATIONS))
 def test_output_stage(run, activation, out_kind):
-    x, weight, bias = operands("int8-static", 150, 128, 208, weight_kind="int8")
-    out = run(jk.linear, x, weight, bias, activation=activation, out_format=format_of(out_kind))
+    check_output_stage(functools.partial(run, jk.linear), "int8-static", activation, out_kind)
+
+
+@pytest.mark.parametrize("tile", [(16, 32), (64, 128), (128, 192)])
+@pytest.mark.parametrize("kind", ["int8-static", "fp8"])
+def test_output_stage_of_larger_tiles(hopper, monkeypatch, kind, tile):
+    linear = functools.partial(jk.linear, fast_accumulation=True, implementation="cuda")
+    with forced(monkeypatch, "for_linear", tiling.Tiling(*tile)):
+        for activation, out_kind in itertools.product(oracles.ACTIVATIONS, KINDS):
+            check_output_stage(linear, kind, activation, out_kind)
+
+
+def check_output_stage(linear, kind, activation, out_kind):
+    x, weight, bias = operands(kind, 150, 128, 400, weight_kind=kind.removesuffix("-static"))
+    out = linear(x, weight, bias, activation=activation, out_format=format_of(out_kind, 20))
     expected = oracles.linear(x, weight, bias, activation)
-    # The kernel measures a scale from results that have passed through bfloat16.
-    through = 2**-8 * np.abs(expected) if out_kind in ("int8", "fp8") else 0
-    assert_rounded(out, expected, 1e-5 + through)
+    slack = SLACK + before_measuring(expected, out_kind)
+    if out_kind == "fp8-static" and activation in GELUS:
+        slack += float8_gelu_error(expected)
+    assert_rounded(out, expected, slack)
+
+
+def float8_gelu_error(expected):
+    """The bound in docs/ops.md. A float8 step is at least 6%."""
+    return 0.007 * np.abs(expected) + 2e-5
+
+
+@pytest.mark.parametrize("scale", [1e-7, 2**-7, 0.02, 2**7, 1e4])
+@pytest.mark.parametrize("activation", GELUS)
+def test_gelu_into_float8_over_its_whole_range(run, activation, scale):
+    far = np.geomspace(1e-9, 1e30, 1000)
+    bias = np.concatenate([np.linspace(-9, 9, 14383), far, -far, [np.nan]]).astype(F32)
+    zeros, fmt = np.zeros((16384, 8), BF16), jk.Format(FP8, scale=scale)
+    out = run(jk.linear, zeros[:1], zeros, bias, activation=activation, out_format=fmt)
+    assert np.isnan(exact(out)[0, -1])
+    expected = np.clip(oracles.ACTIVATIONS[activation](exact(bias[:-1])), -448 * scale, 448 * scale)
+    got = jk.QArray(out.qvalue[0, :-1], scale)
+    assert_rounded(got, expected, float8_gelu_error(expected))
+    ideal = (expected / scale).astype(FP8)
+    assert np.mean((exact(got.qvalue) != exact(ideal)) & (np.abs(expected) > 1e-4)) < 0.01
 
 
 @pytest.mark.parametrize("activation", list(oracles.ACTIVATIONS)[1:])
@@ -99,21 +144,23 @@ def test_bias_dtypes(run, bias_kind):
     assert_rounded(out, oracles.linear(x, weight, bias))
 
 
-def test_int8_accumulates_exactly(run):
-    codes = np.random.default_rng(0).integers(100, 128, (2, 16, 8192)).astype(np.int8)
+@pytest.mark.parametrize(("size", "depth"), [(8, 8192), (1024, 8192), (16, 45), (3, 7), (5, 102)])
+def test_int8_accumulates_exactly(run, size, depth):
+    codes = np.random.default_rng(0).integers(100, 128, (2, size, depth)).astype(np.int8)
     out = run(jk.linear, jk.QArray(codes[0], 1), jk.QArray(codes[1], 1), out_format=F32)
     assert_array_equal(out, (exact(codes[0]) @ exact(codes[1]).T).astype(F32))
 
 
-def test_float8_keeps_long_sums(run):
-    x, weight = (stored(np.abs(normal(name, 32, 16384)), "fp8") for name in "xw")
+@pytest.mark.parametrize("size", [8, 1024])
+def test_float8_keeps_long_sums(run, size):
+    x, weight = (stored(np.abs(normal(name, size, 16384)), "fp8") for name in "xw")
     out = run(jk.linear, x, weight, out_format=F32)
     assert np.abs(exact(out) / oracles.linear(x, weight) - 1).max() < 0.005
 
 
 @pytest.mark.parametrize("fast", [False, True])
 def test_float8_sums_lose_far_less_than_float8_itself(run, fast):
-    floats = normal("x", 64, 3072), normal("weight", 64, 3072)
+    floats = normal("x", 1024, 3072), normal("weight", 1024, 3072)
     x, weight = (stored(values, "fp8") for values in floats)
     out = run(jk.linear, x, weight, out_format=F32, fast_accumulation=fast)
     expected = oracles.linear(x, weight)
@@ -121,42 +168,28 @@ def test_float8_sums_lose_far_less_than_float8_itself(run, fast):
     assert oracles.relative_error(out, expected) < of_float8 / (10 if fast else 50)
 
 
-def test_nan_stays_in_its_row(run):
-    x, weight, _ = operands("bf16", 70, 40, 64)
+@pytest.mark.parametrize("rows", [7, 50, 7000])
+def test_nan_stays_in_its_row(run, rows):
+    x, weight, _ = operands("bf16", rows, 40, 2048)
     out = exact(run(jk.linear, x.at[3, 7].set(np.nan), weight))
-    assert_array_equal(np.isnan(out).any(-1), np.arange(70) == 3)
+    assert_array_equal(np.isnan(out).any(-1), np.arange(rows) == 3)
 
 
-@pytest.mark.parametrize("x_kind", ["f32", "bf16", "f16", "int8", "fp8"])
-@pytest.mark.parametrize("weight_kind", ["f32", "bf16", "fp8", "int4"])
+MIXED = ["f32", *INPUTS, "int4-asymmetric"]
+
+
+@pytest.mark.parametrize("x_kind", MIXED)
+@pytest.mark.parametrize("weight_kind", MIXED)
 def test_any_mix_of_operands_at_an_odd_size(x_kind, weight_kind):
-    x, weight, bias = operands(x_kind, 5, 45, 7, weight_kind.replace("int4", "f32"))
-    if weight_kind == "int4":
-        weight = jk.quantize(weight, jk.Format(jnp.int4, group_size=16, symmetric=False))
+    def make(name, kind, rows):
+        if kind in INPUTS or kind == "f32":
+            return matrix(name, kind, rows, 45, deviation=0.4)
+        return oracles.in_groups(normal(name, rows, 45, deviation=0.4), grouped(kind, 16))
+
+    x, weight = make("x", x_kind, 5), make("weight", weight_kind, 7)
+    bias = stored(normal("bias", 7), "f32")
     out = jk.linear(x, weight, bias, out_format=F32)
     assert_rounded(out, oracles.linear(x, weight, bias), SLACK)
-
-
-@pytest.mark.parametrize("post_norm", [False, True])
-@pytest.mark.parametrize("kind", ["f16", "int8"])
-def test_linear_skip_layer_norm_does_not_round_the_product(run, kind, post_norm):
-    x, weight, bias = operands(kind, (2, 40), 256, 384)
-    skip, gamma = stored(normal("skip", 2, 40, 384), "bf16"), stored(normal("gamma", 384), "f32")
-    out, residual = run(
-        jk.linear_skip_layer_norm,
-        x,
-        weight,
-        skip,
-        gamma,
-        bias=bias,
-        post_norm=post_norm,
-        out_format=jk.Format(FP8, scale=0.1),
-    )
-    total = oracles.linear(x, weight, bias) + exact(skip)
-    normed = oracles.layer_norm(total, gamma)
-    assert residual.dtype == BF16
-    assert_rounded(out, normed, 1e-4)
-    assert_rounded(residual, normed if post_norm else total, 1e-4)
 
 
 def test_a_quantized_weight_passes_the_gradient_to_x():

@@ -7,20 +7,6 @@
 
 namespace jaxkern {
 
-// 1 / scale as division rounds it, but without a call, around which registers would spill.
-// kNormal promises that both it and its reciprocal are normal floats, as a measured scale's are.
-template <bool kNormal = false>
-__device__ __forceinline__ float reciprocal(float scale) {
-  float guess;
-  if constexpr (kNormal) {
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(scale));
-  } else {
-    asm("rcp.approx.f32 %0, %1;" : "=f"(guess) : "f"(scale));
-  }
-  const float refined = fmaf(guess, fmaf(-guess, scale, 1.f), guess);
-  return kNormal || isfinite(refined) ? refined : guess;
-}
-
 // A symmetric group uses only `high`, for its largest magnitude.
 struct Range {
   float low = INFINITY;

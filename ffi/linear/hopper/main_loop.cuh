@@ -5,19 +5,21 @@
 // order. A stage holds 128 bytes of depth for both operands, whatever their dtype.
 #pragma once
 
-#include <cuda.h>
 #include <cutlass/arch/barrier.h>
 
+#include <algorithm>
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <utility>
 
-#include "common/operands.h"
 #include "common/wgmma.cuh"
+#include "linear/hopper/tensor_map.h"
+#include "linear/linear.h"
 
 namespace jaxkern::hopper {
 
 inline constexpr int kStageDepthBytes = kSwizzleBytes;
+inline constexpr int kMaxStages = 12;
 
 template <DType T>
 using CuteElement =
@@ -25,97 +27,148 @@ using CuteElement =
                        std::conditional_t<T == DType::kI8, int8_t, cute::float_e4m3_t>,
                        std::conditional_t<T == DType::kBF16, cute::bfloat16_t, cute::half_t>>;
 
+// The copy engine is slow to fill rows beyond a matrix with zeros. So the last tile has a map of
+// its own, whose box holds only the rows that are left. The rest of its stage gives arbitrary sums.
+struct Edge {
+  int row;
+  int bytes;
+};
+
+using Maps = CUtensorMap[2];  // For the other tiles, and for the last.
+
+struct LoopPlan {
+  int steps;  // The stages that a tile passes through.
+  Divisor stages;
+  int cluster;
+  // The blocks that take turns at loading their common operand for each other: all, or one.
+  Divisor sharers;
+  Edge x;
+  Edge weight;
+};
+
+struct Operands {
+  Maps x;
+  Maps weight;
+};
+
+struct LoopBarriers {
+  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
+  cutlass::arch::ClusterBarrier empty[kMaxStages];
+
+  // One lane of each of several warps calls this, before a barrier across the cluster.
+  template <int kWarps>
+  __device__ void init(const LoopPlan& plan, int warp) {
+#pragma unroll
+    for (int first = 0; first < kMaxStages; first += kWarps) {
+      if (first + warp >= kMaxStages) break;
+      full[first + warp].init(1);
+      // Each block writes into the others' stages, so it waits for their warps too.
+      empty[first + warp].init(plan.sharers.value() * kWarpgroup / 32);
+    }
+  }
+};
+
 // With kPromote, sums leave the tensor core's short float8 accumulator after every two stages.
-template <DType kInput, int kTileRows, int kTileColumns, int kStages, bool kPromote>
+template <DType kInput, int kTileRows, int kTileColumns, bool kPromote>
 class MainLoop {
  public:
   static constexpr int kRows = kTileRows;
   static constexpr int kColumns = kTileColumns;
   static constexpr int kSlabs = kRows / 64;  // One wgmma covers 64 rows, 16 for each warp.
+  static constexpr DType kDType = kInput;
 
-  // A thread's part of one slab, as strips side by side; see output_stage.cuh.
+  // Whether `multiply` seems to read the old sums, so that a caller can keep its values in their
+  // registers. Otherwise the compiler spills while it converts integers. Floats are faster without.
+  static constexpr bool kHoldsSums = kInput == DType::kI8;
+
+  // A thread's part of one slab, in the order of a Fragment.
   using Slab = std::conditional_t<kInput == DType::kI8, uint32_t, float>[kColumns / 2];
 
-  struct alignas(1024) Ring {  // The swizzle repeats every 1,024 bytes.
-    uint8_t x[kStages][kRows * kStageDepthBytes];
-    uint8_t weight[kStages][kColumns * kStageDepthBytes];
-  };
-
-  struct Barriers {
-    cutlass::arch::ClusterTransactionBarrier full[kStages];
-    cutlass::arch::ClusterBarrier empty[kStages];
-
-    // One thread calls this, before a barrier across the cluster.
-    __device__ void init(int cluster) {
-      for (int stage = 0; stage < kStages; ++stage) {
-        full[stage].init(1);
-        // Each block writes into the others' stages, so it waits for their warps too.
-        empty[stage].init(cluster * kWarpgroup / 32);
-      }
-      cutlass::arch::fence_barrier_init();
-    }
-  };
-
-  __device__ MainLoop(Ring& ring, Barriers& barriers, int depth, int cluster)
-      : ring_(ring),
-        barriers_(barriers),
-        steps_(ceil_div(depth * byte_width(kInput), kStageDepthBytes)),
-        cluster_(cluster) {}
-
-  // `x` has boxes of kRows rows. `weight` has boxes of kColumns / cluster: each block loads its
-  // share for the whole cluster.
-  __device__ __forceinline__ void load(const CUtensorMap& x, const CUtensorMap& weight, int row,
-                                       int column) {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    const int share = cute::block_rank_in_cluster() * (kColumns / cluster_);
-    for (int step = 0; step < steps_; ++step, advance()) {
-      barriers_.empty[stage_].wait(phase_ ^ 1);
-      if (cute::elect_one_sync()) {
-        barriers_.full[stage_].arrive_and_expect_tx((kRows + kColumns) * kStageDepthBytes);
-        auto* full = reinterpret_cast<uint64_t*>(&barriers_.full[stage_]);
-        const int byte = step * kStageDepthBytes;
-        cute::SM90_TMA_LOAD_2D::copy(&x, full, kHint, ring_.x[stage_], byte, row);
-        if (cluster_ == 1) {
-          cute::SM90_TMA_LOAD_2D::copy(&weight, full, kHint, ring_.weight[stage_], byte, column);
-        } else {
-          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&weight, full, (1 << cluster_) - 1, kHint,
-                                                 ring_.weight[stage_] + share * kStageDepthBytes,
-                                                 byte, column + share);
-        }
-      }
-      __syncwarp();
-    }
+  // Completes a plan that has its cluster and its sharers.
+  static cudaError_t fit(LoopPlan& plan, Operands& operands, const Product& product,
+                         int ring_bytes) {
+    const int depth_bytes = product.depth * byte_width(kInput);
+    plan.steps = ceil_div(depth_bytes, kStageDepthBytes);
+    plan.stages = std::min(ring_bytes / kStageBytes, kMaxStages);
+    const auto tiled = [&](Maps& maps, Edge& edge, const Source& source, int rows, int tile_rows) {
+      edge.row = (rows - 1) / tile_rows * tile_rows;
+      edge.bytes = (rows - edge.row) * kStageDepthBytes;
+      const auto map = [&](CUtensorMap& map, int box_rows) {
+        return describe(map, source.data, rows, depth_bytes, box_rows, kStageDepthBytes);
+      };
+      return first_error({map(maps[0], tile_rows), map(maps[1], rows - edge.row)});
+    };
+    return first_error(
+        {tiled(operands.x, plan.x, product.x, product.rows, kRows),
+         tiled(operands.weight, plan.weight, product.weight, product.columns, kColumns)});
   }
 
-  // Adds a tile's product to `sums`. `issued` runs once the tensor cores have all of its work.
+  // `ring` starts on a multiple of 1,024 bytes, after which the swizzle repeats.
+  __device__ MainLoop(const LoopPlan& plan, uint8_t* ring, LoopBarriers& barriers)
+      : plan_(plan), ring_(ring), barriers_(barriers) {}
+
+  // For a cluster whose tiles lie below each other, and have the weight in common.
+  __device__ __forceinline__ void load(const Operands& operands, int row, int column) {
+    load_steps(x_at(operands, row), weight_at(operands, column), [](int) {});
+  }
+
+  // For a cluster whose tiles lie side by side. It is the only reader of its x, which therefore
+  // comes from DRAM, behind the output stage's traffic. So a cluster that shares its loads of x
+  // calls them into L2 some steps early.
+  __device__ __forceinline__ void load(const Operands& operands, int row, int column,
+                                       int next_row) {
+    const auto prefetch = [&](int step) {
+      step += min(kStepsAhead, plan_.steps);
+      const bool within = step < plan_.steps;
+      const Operand x = x_at(operands, within ? row : next_row);
+      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(
+          x.map, (within ? step : step - plan_.steps) * kStageDepthBytes, x.first_row);
+    };
+    load_steps(weight_at(operands, column), x_at(operands, row), prefetch);
+  }
+
+  // A block must not leave while another can still arrive at its barriers.
+  __device__ void drain() {
+    if (plan_.sharers.value() == 1) return;
+#pragma unroll 1
+    for (int i = 0; i < plan_.stages.value(); ++i, advance())
+      barriers_.empty[stage_].wait(phase_ ^ 1);
+  }
+
+  // Sets `sums` to a tile's product. `issued` runs once the tensor cores have all of its work.
   template <class Issued>
   __device__ __forceinline__ void multiply(Slab (&sums)[kSlabs], Issued issued) {
     if constexpr (kPromote) {
-      Slab partial = {};
+      Slab partial;
+      for (Slab& slab : sums) {
+        for (float& sum : slab) sum = 0.f;
+      }
 #pragma unroll 1
-      for (int step = 0; step + 2 <= steps_; step += 2) multiply_and_promote<2>(sums, partial);
-      if (steps_ % 2) multiply_and_promote<1>(sums, partial);
+      for (int step = 0; step + 2 <= plan_.steps; step += 2) multiply_and_promote<2>(sums, partial);
+      if (plan_.steps % 2) multiply_and_promote<1>(sums, partial);
       issued();
     } else {
-      int previous = 0;
-      for (Slab& slab : sums) pin(slab);
-#pragma unroll 1
-      for (int step = 0; step < steps_; ++step) {
+      const auto start = [&](bool add) {
         const int stage = acquire();
         cute::warpgroup_arrive();
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
 #pragma unroll
-          for (int s = 0; s < kSlabs; ++s) issue(sums[s], stage, s, part, true);
+          for (int s = 0; s < kSlabs; ++s) issue(sums[s], stage, s, part, add || part);
         }
         cute::warpgroup_commit_batch();
+        return stage;
+      };
+      int previous = start(kHoldsSums && plan_.steps < 0);
+#pragma unroll 1
+      for (int step = 1; step < plan_.steps; ++step) {
+        const int stage = start(true);
         cute::warpgroup_wait<1>();
-        if (step > 0) release(previous);
-        previous = stage;
+        release(std::exchange(previous, stage));
       }
       issued();
       cute::warpgroup_wait<0>();
-      for (Slab& slab : sums) pin(slab);
+      pin(sums);
       release(previous);
     }
   }
@@ -123,12 +176,16 @@ class MainLoop {
   // Passes over a tile that another warpgroup multiplies. That one must have taken its stages
   // before this one multiplies again, because a barrier's phase is a single bit.
   __device__ void skip() {
-    const unsigned position = stage_ + steps_;
-    stage_ = position % kStages;
-    phase_ ^= position / kStages % 2;
+    const int position = stage_ + plan_.steps, laps = plan_.stages.divide(position);
+    stage_ = position - laps * plan_.stages.value();
+    phase_ ^= laps & 1;
   }
 
  private:
+  static constexpr int kXBytes = kRows * kStageDepthBytes;
+  static constexpr int kWeightBytes = kColumns * kStageDepthBytes;
+  static constexpr int kStageBytes = kXBytes + kWeightBytes;
+  static constexpr int kStepsAhead = 4;
   static constexpr int kPartBytes = 32;  // The depth of one wgmma.
   static constexpr int kParts = kStageDepthBytes / kPartBytes;
 
@@ -137,8 +194,65 @@ class MainLoop {
                         std::conditional_t<kInput == DType::kI8, int32_t, float>,
                         cute::tuple<cute::Int<64>, cute::Int<kColumns>, cute::Int<32>>>());
 
+  struct Operand {
+    const CUtensorMap* map;
+    int first_row;
+    int offset;  // In a stage.
+    int bytes;
+  };
+
+  // A tile beyond the edge loads that again.
+  __device__ static Operand at(const Maps& maps, Edge edge, int row, int offset, int bytes) {
+    const bool inner = row < edge.row;
+    return {&maps[!inner], min(row, edge.row), offset, inner ? bytes : edge.bytes};
+  }
+
+  __device__ Operand x_at(const Operands& operands, int row) const {
+    return at(operands.x, plan_.x, row, 0, kXBytes);
+  }
+
+  __device__ Operand weight_at(const Operands& operands, int column) const {
+    return at(operands.weight, plan_.weight, column, kXBytes, kWeightBytes);
+  }
+
+  template <class Copy, class... Mask>
+  __device__ __forceinline__ void copy(const Operand& operand, int step, Copy, Mask... mask) const {
+    Copy::copy(operand.map, reinterpret_cast<uint64_t*>(&barriers_.full[stage_]), mask...,
+               static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+               place(stage_) + operand.offset, step * kStageDepthBytes, operand.first_row);
+  }
+
+  // `shared(step)` follows each load that this block makes for its cluster.
+  template <class Shared>
+  __device__ __forceinline__ void load_steps(Operand own, Operand common, Shared shared) {
+    const auto each_step = [&](auto load_common) {
+#pragma unroll 1
+      for (int step = 0; step < plan_.steps; ++step, advance()) {
+        barriers_.empty[stage_].wait(phase_ ^ 1);
+        if (cute::elect_one_sync()) {
+          barriers_.full[stage_].arrive_and_expect_tx(own.bytes + common.bytes);
+          copy(own, step, cute::SM90_TMA_LOAD_2D{});
+          load_common(step);
+        }
+        __syncwarp();
+      }
+    };
+    // Two loops, because a branch in one takes as long as a small tile's wgmma.
+    const int sharers = plan_.sharers.value();
+    if (sharers == 1) {
+      return each_step([&](int step) { copy(common, step, cute::SM90_TMA_LOAD_2D{}); });
+    }
+    each_step([&](int step) {
+      if (step - plan_.sharers.divide(step) * sharers != blockIdx.x) return;
+      copy(common, step, cute::SM90_TMA_LOAD_MULTICAST_2D{}, uint16_t((1 << sharers) - 1));
+      shared(step);
+    });
+  }
+
+  __device__ uint8_t* place(int stage) const { return ring_ + stage * kStageBytes; }
+
   __device__ void advance() {
-    if (++stage_ == kStages) {
+    if (++stage_ == plan_.stages.value()) {
       stage_ = 0;
       phase_ ^= 1;
     }
@@ -152,14 +266,14 @@ class MainLoop {
   }
 
   __device__ void release(int stage) {
-    const int lane = threadIdx.x % 32;
-    barriers_.empty[stage].arrive(lane, lane < cluster_);
+    const int lane = threadIdx.x % 32, sharers = plan_.sharers.value();
+    barriers_.empty[stage].arrive(lane + (sharers > 1 ? 0 : blockIdx.x), lane < sharers);
   }
 
   __device__ __forceinline__ void issue(Slab& sums, int stage, int slab, int part, bool add) {
     const int byte = part * kPartBytes;
-    const uint64_t x = descriptor(ring_.x[stage], slab * 64 * kStageDepthBytes + byte);
-    const uint64_t weight = descriptor(ring_.weight[stage], byte);
+    const uint64_t x = descriptor(place(stage), slab * 64 * kStageDepthBytes + byte);
+    const uint64_t weight = descriptor(place(stage), kXBytes + byte);
     using cute::SM90::GMMA::ScaleOut;
     [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
       Atom::fma(x, weight, sums[kIndex]..., add ? ScaleOut::One : ScaleOut::Zero);
@@ -190,10 +304,9 @@ class MainLoop {
     }
   }
 
-  Ring& ring_;
-  Barriers& barriers_;
-  const int steps_;
-  const int cluster_;
+  const LoopPlan& plan_;
+  uint8_t* const ring_;
+  LoopBarriers& barriers_;
   int stage_ = 0;
   uint32_t phase_ = 0;
 };

@@ -1,63 +1,115 @@
 // Which tiles a persistent block computes, and in what order.
 //
-// Clusters take turns down a band of rows, then move right. Those running at the same time then
-// cover a squarish patch, and find each other's operands in L2.
+// Only tiles with real rows are numbered, so the clusters get equal shares whatever the lengths.
 #pragma once
 
-#include <cutlass/fast_math.h>
-
-#include <algorithm>
-#include <cute/arch/cluster_sm90.hpp>
-
-#include "linear/linear.h"
+#include "common/vector.cuh"
+#include "linear/hopper/main_loop.cuh"
 
 namespace jaxkern::hopper {
 
-// Built on the host, because every warp walks it between two tiles and division is slow there.
-// Its unit is a cluster's tiles, which lie below each other.
-template <int kRows, int kColumns>
-class Schedule {
+// Numbers the stretches of kRows rows that hold a real row. A whole warp uses it, and keeps a
+// window of 32 stretches, so it is fastest for numbers near the last one.
+template <int kRows>
+class RealStretches {
  public:
-  Schedule() = default;
+  __device__ __forceinline__ explicit RealStretches(const Product& product) : product_(product) {}
 
-  Schedule(const LinearArgs& args, int cluster, int multiprocessors) : height_(kRows * cluster) {
-    const int down = ceil_div(args.rows, height_), across = ceil_div(args.columns, kColumns);
-    units_ = down * across;
-    clusters_ = std::min(units_, multiprocessors / cluster);
-    full_bands_ = down / kBand;
-    per_band_ = cutlass::FastDivmod(kBand * across);
-    last_band_ = cutlass::FastDivmod(std::max(down % kBand, 1));
+  __device__ __forceinline__ int count() {
+    if (!product_.real.lengths) return ceil_div(product_.rows, kRows);
+    int total = 0;
+#pragma unroll 1
+    for (int start = 0; start < product_.rows; start += kWindow) total += __popc(look(start));
+    return total;
   }
 
-  int clusters() const { return clusters_; }
-
-  // Calls `f(row, column)` for each tile of this block that its cluster has real rows for. Whole
-  // warps call this.
-  template <class F>
-  __device__ __forceinline__ void for_each_tile(const LinearArgs& args, F f) const {
+  __device__ __forceinline__ int first_row(int number) {
+    if (!product_.real.lengths) return number * kRows;
 #pragma unroll 1
-    for (int unit = cute::cluster_id_in_grid().x; unit < units_; unit += clusters_) {
-      int band, within;
-      per_band_(band, within, unit);
-      int right = static_cast<unsigned>(within) / kBand, down = within & (kBand - 1);
-      if (band == full_bands_) last_band_(right, down, within);
-      const int row = (band * kBand + down) * height_;
-      // The vote shows the compiler that the warp agrees, which keeps this in uniform registers.
-      if (__any_sync(~0u, args.real.any_in(row, min(row + height_, args.rows)))) {
-        f(row + cute::block_rank_in_cluster() * kRows, right * kColumns);
-      }
+    while (number < before_ || number >= before_ + __popc(real_)) {
+      const bool back = number < before_;
+      if (!back) before_ += __popc(real_);
+      real_ = look(start_ += back ? -kWindow : kWindow);
+      if (back) before_ -= __popc(real_);
     }
+    // As many lanes lie before the stretch as have not passed it.
+    const int passed = __popc(real_ << (31 - threadIdx.x % 32));
+    return start_ + kRows * __popc(__ballot_sync(~0u, before_ + passed <= number));
   }
 
  private:
-  static constexpr int kBand = 8;
+  static constexpr int kWindow = 32 * kRows;
 
-  int height_;
-  int units_;
-  int clusters_;
-  int full_bands_;
-  cutlass::FastDivmod per_band_;
-  cutlass::FastDivmod last_band_;
+  __device__ __forceinline__ unsigned look(int start) const {
+    const int row = start + threadIdx.x % 32 * kRows, rows = product_.rows;
+    return __ballot_sync(~0u, row < rows && product_.real.any_in(row, min(row + kRows, rows)));
+  }
+
+  const Product& product_;
+  int start_ = -kWindow;
+  unsigned real_ = 0;
+  int before_ = 0;  // The real stretches before the window.
+};
+
+struct Schedule {
+  static constexpr int kBand = 8;
+  int across;  // In units, each of which is the tiles of a cluster.
+  Divisor per_band;
+};
+
+// The tiles of this block. A whole warp walks them.
+//
+// Clusters take turns down a band of rows and then move right, so those running at the same time
+// cover a squarish patch, and find each other's operands in L2.
+template <int kRows, int kColumns, bool kSideBySide>
+class Walk {
+ public:
+  int row;  // These stay as they are once the walk is done.
+  int column;
+
+  __device__ __forceinline__ Walk(const Product& product, const LoopPlan& plan,
+                                  const Schedule& schedule)
+      : product_(product),
+        plan_(plan),
+        schedule_(schedule),
+        stretches_(product),
+        count_(stretches_.count()),
+        unit_(blockIdx.y) {
+    locate();
+  }
+
+  __device__ bool done() const { return unit_ >= down() * schedule_.across; }
+
+  __device__ __forceinline__ void next() {
+    unit_ += gridDim.y;
+    locate();
+  }
+
+ private:
+  __device__ bool pairs() const { return !kSideBySide && plan_.cluster == 2; }
+  __device__ int down() const { return (count_ + pairs()) >> pairs(); }
+
+  __device__ __forceinline__ void locate() {
+    if (done()) return;
+    if constexpr (kSideBySide) {
+      row = stretches_.first_row(unit_), column = blockIdx.x * kColumns;
+      return;
+    }
+    const int top = schedule_.per_band.divide(unit_) * Schedule::kBand;
+    const unsigned within = unit_ - top * schedule_.across;
+    const unsigned height = min(Schedule::kBand, down() - top), right = opaque(within / height);
+    const int number = ((top + within - right * height) << pairs()) + (pairs() ? blockIdx.x : 0);
+    // The last pair may lack its lower tile, whose block then works below the matrix.
+    row = number < count_ ? stretches_.first_row(number) : product_.rows;
+    column = right * kColumns;
+  }
+
+  const Product& product_;
+  const LoopPlan& plan_;
+  const Schedule& schedule_;
+  RealStretches<kRows> stretches_;
+  const int count_;
+  int unit_;
 };
 
 }  // namespace jaxkern::hopper

@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <initializer_list>
 
 namespace jaxkern::hopper {
 
@@ -13,5 +14,12 @@ namespace jaxkern::hopper {
 // there are dropped.
 cudaError_t describe(CUtensorMap& map, const void* data, int64_t rows, int64_t row_bytes,
                      int box_rows, int box_bytes);
+
+inline cudaError_t first_error(std::initializer_list<cudaError_t> statuses) {
+  for (const cudaError_t status : statuses) {
+    if (status != cudaSuccess) return status;
+  }
+  return cudaSuccess;
+}
 
 }  // namespace jaxkern::hopper

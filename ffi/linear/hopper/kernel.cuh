@@ -1,0 +1,129 @@
+// The persistent Hopper kernel of every matmul. Its `Output` says what becomes of a tile's values;
+// linear.cuh has the simplest. The grid is (the blocks of a cluster, the clusters).
+//
+// Warpgroups 1 and 2 take alternate tiles, and turns at the tensor cores, so that one's output
+// stage runs under the other's main loop. With a short depth they have no time to spare, so
+// warpgroup 0 does all that it can: its first warp loads the operands, and the other three hand
+// out tickets with each tile's place, scales and bias.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "linear/hopper/main_loop.cuh"
+#include "linear/hopper/schedule.cuh"
+#include "linear/hopper/tickets.cuh"
+
+namespace jaxkern::hopper {
+
+inline constexpr int kConsumerWarps = 2 * kWarpgroup / 32;
+inline constexpr int kThreads = 3 * kWarpgroup;
+
+// Named barriers. Each consumer has a turn of its own.
+enum : uint32_t { kTurn = 0, kBothConsumers = 2, kAll = 3 };
+using NamedBarrier = cutlass::arch::NamedBarrier;
+
+template <class Output>
+struct Params {
+  LoopPlan plan;
+  Schedule schedule;
+  Product product;
+  typename Output::Params output;
+  Operands operands;
+};
+
+// The ring takes the rest of the shared memory.
+template <class Loop, class Output>
+struct alignas(1024) Shared {
+  typename Output::Shared output;
+  Ticket<Loop> tickets[2];
+  LoopBarriers barriers;
+};
+
+template <class Loop, class Output>
+__device__ __forceinline__ void consume(const Params<Output>& params, Shared<Loop, Output>& shared,
+                                        Loop& loop, int warp) {
+  const int consumer = warp / 4, below = warp % 4 * 16;
+  Ticket<Loop>& ticket = shared.tickets[consumer];
+  const auto take_turn = [&] { NamedBarrier::sync(2 * kWarpgroup, kTurn + consumer); };
+  const auto pass_turn = [&] { NamedBarrier::arrive(2 * kWarpgroup, kTurn + (consumer ^ 1)); };
+  if (consumer == 1) pass_turn(), loop.skip();
+  Output output(params.product, params.output, shared.output, warp);
+
+  typename Loop::Slab sums[Loop::kSlabs] = {};
+#pragma unroll 1
+  for (uint32_t phase = 0;; phase ^= 1) {
+    ticket.filled.wait(phase);
+    // The shuffles tell the compiler that these are the same across the warp.
+    const int top = __shfl_sync(~0u, ticket.row, 0), column = __shfl_sync(~0u, ticket.column, 0);
+    if (top < 0) {
+      if (top == Ticket<Loop>::kEnd) take_turn();  // No barrier is left half arrived.
+      break;
+    }
+
+    take_turn();
+    loop.multiply(sums, pass_turn);
+    loop.skip();
+
+    output.prepare(top + below, column);
+    auto values = apply_ticket(sums, ticket, below, params.product);
+    ticket.used.arrive();
+    output.finish(values, top + below, column);
+    if constexpr (Loop::kHoldsSums) memcpy(sums, values.at, sizeof(sums));
+  }
+  output.drain();
+}
+
+template <class Loop, class Output>
+__global__ void __launch_bounds__(kThreads, 1)
+    matmul_kernel(const __grid_constant__ Params<Output> params) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<Loop, Output>*>(memory);
+  const LoopPlan& plan = params.plan;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const auto start_together = [&] {
+    __syncwarp();
+    if (plan.cluster > 1) {
+      cutlass::arch::fence_barrier_init();
+      cute::cluster_arrive_relaxed();
+      cute::cluster_wait();
+    }
+    NamedBarrier::sync(kThreads, kAll);
+  };
+  Loop loop(plan, memory + sizeof(shared), shared.barriers);
+  if (warp < 4) {
+    // Finding the first tile takes as long as setting up the barriers.
+    Walk<Loop::kRows, Loop::kColumns, Output::kHoldsRows> tile(params.product, plan,
+                                                               params.schedule);
+    start_together();
+    if (Loop::kSlabs > 1) cutlass::arch::warpgroup_reg_dealloc<24>();
+    if (warp == 0) {
+#pragma unroll 1
+      while (!tile.done()) {
+        const int row = tile.row, column = tile.column;
+        if constexpr (Output::kHoldsRows) {
+          tile.next();
+          loop.load(params.operands, row, column, tile.row);
+        } else {
+          loop.load(params.operands, row, column);
+          tile.next();
+        }
+      }
+      loop.drain();
+    } else {
+      hand_out_tickets(params.product, tile, shared.tickets);
+    }
+  } else {
+    if (cute::elect_one_sync()) {
+      const Maps& maps = warp & 2 ? params.operands.x : params.operands.weight;
+      if (warp < 8) cute::prefetch_tma_descriptor(&maps[warp % 2]);
+      shared.barriers.template init<kConsumerWarps>(plan, warp - 4);
+      if (warp >= 10) shared.tickets[warp % 2].init();
+      Output::set_up(params.output, shared.output, warp - 4);
+    }
+    start_together();
+    if (Loop::kSlabs > 1) cutlass::arch::warpgroup_reg_alloc<240>();
+    consume(params, shared, loop, warp - 4);
+  }
+}
+
+}  // namespace jaxkern::hopper

@@ -1,0 +1,163 @@
+"""The matmul that ends in the residual add and norm."""
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxkern import checks
+from jaxkern.dispatch import Card
+from jaxkern.extension import custom_call
+from jaxkern.ops import tiling
+from jaxkern.ops.linear import Linear, checked_linear
+from jaxkern.ops.norm import SkipLayerNorm, checked_norm, out_and_residual
+from jaxkern.primitive import Op, Outputs
+from jaxkern.pytree import node, static
+from jaxkern.qarray import Operand, QArray, group_length, operand
+from jaxkern.results import Result, ResultFormat, first_float_dtype
+
+
+@node
+class LinearSkipLayerNorm(Op):
+    x: Operand
+    weight: Operand
+    bias: jax.Array | None
+    lengths: jax.Array | None
+    skip: Operand | None
+    gamma: jax.Array
+    beta: jax.Array | None
+    formats: dict[str, ResultFormat]
+    fast_accumulation: bool = static()
+    epsilon: float = static()
+    rms: bool = static()
+    post_norm: bool = static()
+
+    name = "linear_skip_layer_norm"
+    batched = ("x", "skip", "lengths")
+    is_fused = True
+
+    def linear(self) -> Linear:
+        out = ResultFormat(checks.F32)
+        return Linear(
+            self.x, self.weight, self.bias, self.lengths, out, None, self.fast_accumulation
+        )
+
+    def norm(self, product: Any) -> SkipLayerNorm:
+        return SkipLayerNorm(
+            product,
+            self.skip,
+            self.gamma,
+            self.beta,
+            None,
+            self.lengths,
+            self.formats,
+            self.epsilon,
+            self.rms,
+            self.post_norm,
+            interleaved=False,
+        )
+
+    def _abstract_norm(self) -> SkipLayerNorm:
+        return self.norm(self.linear().results()["out"].abstract())
+
+    def results(self) -> dict[str, Result]:
+        return self._abstract_norm().results()
+
+    def split(self, implementation: str | None) -> Outputs:
+        return self.norm(self.linear().bind(implementation)["out"]).bind(implementation)
+
+    def obstacle(self, card: Card) -> str | None:
+        return self.linear().obstacle(card) or self._abstract_norm().obstacle(card)
+
+    def _has_plain_matrices(self) -> bool:
+        """Whether the matmul's kernel can read the skip and write the results."""
+        width = self.weight.shape[0]
+        for name, result in self.formats.items():
+            if (fmt := result.quantized) and (
+                not fmt.symmetric
+                or fmt.full_range
+                or group_length(width, fmt.group_size) < width
+                or (name != "out" and fmt.premultiply is not None)
+            ):
+                return False
+        skip = self.skip
+        if isinstance(skip, QArray) and (skip.offset is not None or skip.scale.shape[-1] > 1):
+            return False
+        dtypes = {each.dtype for each in (skip, *self.formats.values()) if each is not None}
+        whole = not any(tiling.row_padding(width, dtype) for dtype in dtypes)
+        return whole and width % 8 == 0 and checks.INT4 not in dtypes
+
+    def launch(self, card: Card) -> Outputs:
+        linear = self.linear()
+        tile = tiling.for_norm(linear.problem(), card) if self._has_plain_matrices() else None
+        if tile is None:
+            return self.norm(linear.launch(card)["out"]).launch(card)
+        results = self.results()
+        # With few rows, the blocks that multiply hand their sums to those that normalize.
+        scratch = {"scratch": linear.results()["out"]} if tile.is_for_few_rows else {}
+        outputs = custom_call(
+            self.name,
+            linear.operands() | {"skip": self.skip, "gamma": self.gamma, "beta": self.beta},
+            results | scratch,
+            fast_accumulation=self.fast_accumulation,
+            epsilon=self.epsilon,
+            rms=self.rms,
+            post_norm=self.post_norm,
+            **tile._asdict(),
+        )
+        return {name: outputs[name] for name in results}
+
+
+def linear_skip_layer_norm(
+    x: ArrayLike | QArray,
+    weight: ArrayLike | QArray,
+    skip: ArrayLike | QArray | None,
+    gamma: ArrayLike,
+    beta: ArrayLike | None = None,
+    *,
+    bias: ArrayLike | None = None,
+    epsilon: float = 1e-5,
+    rms: bool = False,
+    post_norm: bool = False,
+    out_format: Any = None,
+    residual_format: Any = None,
+    fast_accumulation: bool = False,
+    lengths: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> tuple[Any, Any]:
+    """`skip_layer_norm` of the unrounded `x @ weight.T + bias`, as `(out, residual)`.
+
+    The arguments are those of `linear` and `skip_layer_norm`. An unset format follows `skip`.
+    """
+    linear = checked_linear(
+        x, weight, bias, out_format=checks.F32, fast_accumulation=fast_accumulation, lengths=lengths
+    )
+    skip = None if skip is None else operand("skip", skip)
+    default = first_float_dtype(skip, linear.x, linear.weight, checks.floats("gamma", gamma))
+    norm = checked_norm(
+        SkipLayerNorm,
+        jax.ShapeDtypeStruct(linear.results()["out"].shape, default),
+        skip,
+        gamma,
+        beta,
+        {"out": out_format, "residual": residual_format},
+        epsilon=epsilon,
+        rms=rms,
+        post_norm=post_norm,
+        lengths=None,
+    )
+    op = LinearSkipLayerNorm(
+        linear.x,
+        linear.weight,
+        linear.bias,
+        linear.lengths,
+        norm.skip,
+        norm.gamma,
+        norm.beta,
+        norm.formats,
+        linear.fast_accumulation,
+        norm.epsilon,
+        norm.rms,
+        norm.post_norm,
+    )
+    return out_and_residual(op.bind(implementation))
