@@ -4,7 +4,17 @@ import argparse
 
 import jax
 
-from benchmarks import attention, embedding, harness, linear, models, norm, quantize, tokens
+from benchmarks import (
+    attention,
+    embedding,
+    harness,
+    linear,
+    linear_shapes,
+    models,
+    norm,
+    quantize,
+    tokens,
+)
 from jaxkern import table
 
 OPS = {
@@ -13,6 +23,7 @@ OPS = {
     "embedding": embedding,
     "tokens": tokens,
     "linear": linear,
+    "linear_shapes": linear_shapes,
     "attention": attention,
 }
 

@@ -18,6 +18,7 @@ class Case(NamedTuple):
     args: tuple[Any, ...]
     baseline: Callable[..., Any]  # The best that plain JAX can do for the same job.
     baseline_args: tuple[Any, ...] | None = None  # By default `args`.
+    compared: jax.Array | None = None  # The rows of the results that are defined, if not all.
 
 
 HEADER = ("op", "JAX, µs", "jaxkern, µs", "speed", "ran as", "off the reference")
@@ -44,6 +45,8 @@ def _results(tree: Any) -> list[Any]:
 def run(case: Case) -> tuple[str, ...]:
     got = jax.jit(case.op)(*case.args)
     expected = jax.jit(functools.partial(case.op, implementation="xla"))(*case.args)
+    if case.compared is not None:
+        got, expected = jax.tree.map(lambda x: x[case.compared], (got, expected))
     error = float(
         jnp.max(jnp.stack(list(map(measure.relative_error, _results(got), _results(expected)))))
     )

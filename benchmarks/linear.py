@@ -29,45 +29,65 @@ def dense(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
     return plain.dense(x, jk.Dense(weight, bias))
 
 
-def _linear(kind: str, rows: int, depth: int, columns: int, note: str = "", **options: Any) -> Case:
-    def baseline(*args: jax.Array) -> jax.Array:
-        out = dense(*args)
-        return jax.nn.gelu(out, approximate=False) if "activation" in options else out
+def _dense_and_gelu(*args: jax.Array) -> jax.Array:
+    return jax.nn.gelu(dense(*args), approximate=False)
 
+
+def linear(kind: str, rows: int, depth: int, columns: int, note: str = "", **options: Any) -> Case:
     op = partial(jk.linear, **{"fast_accumulation": True} | options)
     ours, floats = operands(kind, (rows,), depth, columns)
+    baseline = _dense_and_gelu if "activation" in options else dense
     return Case(f"{kind} {rows}x{depth}->{columns}{note}", op, ours, baseline, floats)
 
 
-def _with_norm(depth: int) -> Case:
+def with_norm(kind: str, rows: int, depth: int, columns: int) -> Case:
+    """jaxkern writes both a bfloat16 residual and the next matmul's input."""
+
     def op(x: Any, weight: Any, bias: Any, skip: Any, gamma: Any, **options: Any) -> Any:
         return jk.linear_skip_layer_norm(x, weight, skip, gamma, bias=bias, **options)
 
-    def baseline(x: Any, weight: Any, bias: Any, skip: Any, gamma: Any) -> jax.Array:
-        return plain.layer_norm(dense(x, weight, bias) + skip, jk.Norm(gamma), 1e-5)
+    ours, floats = operands(kind, (rows,), depth, columns)
+    rest = normal(3, rows, columns), normal(4, columns)
+    out_format = _FORMATS[kind][0] if kind in _FORMATS else None
+    fused = partial(op, post_norm=True, out_format=out_format, fast_accumulation=True)
+    name = f"{kind} {rows}x{depth}->{columns}, residual and norm"
+    return Case(name, fused, ours + rest, _dense_and_norm, floats + rest)
 
-    ours, floats = operands("float8", (32768,), depth, 768)
-    rest = normal(3, 32768, 768), normal(4, 768)
-    fused = partial(op, post_norm=True, out_format=STATIC_FP8, fast_accumulation=True)
-    name = f"float8 32768x{depth}->768, residual and norm"
-    return Case(name, fused, ours + rest, baseline, floats + rest)
+
+def _dense_and_norm(x: Any, weight: Any, bias: Any, skip: Any, gamma: Any) -> jax.Array:
+    return plain.layer_norm(dense(x, weight, bias) + skip, jk.Norm(gamma), 1e-5)
+
+
+def _padded() -> Case:
+    def op(x: Any, weight: Any, bias: Any, lengths: Any, **options: Any) -> Any:
+        return jk.linear(x, weight, bias, lengths=lengths, fast_accumulation=True, **options)
+
+    ours, floats = operands("float8", (64, 512), 768, 2304)
+    lengths = jax.random.randint(jax.random.key(5), (64,), 128, 513)
+    real = jnp.arange(512) < lengths[:, None]
+    name = "float8 64x512x768->2304, lengths in [128, 512]"
+    return Case(name, partial(op), (*ours, lengths), dense, floats, compared=real)
 
 
 def cases() -> Iterator[Case]:
     for kind in ("float8", "int8", "bfloat16"):
-        yield _linear(kind, 32768, 768, 2304)
-    yield _linear("float8", 32768, 768, 2304, ", promoted sums", fast_accumulation=False)
+        yield linear(kind, 32768, 768, 2304)
+    yield linear("float8", 32768, 768, 2304, ", promoted sums", fast_accumulation=False)
     gelu: dict[str, Any] = {"note": ", erf GELU", "activation": "gelu_erf"}
-    yield _linear("float8", 32768, 768, 3072, out_format=STATIC_FP8, **gelu)
-    yield _linear("bfloat16", 32768, 768, 3072, **gelu)
-    yield _with_norm(768)
-    yield _with_norm(3072)
+    yield linear("float8", 32768, 768, 3072, out_format=STATIC_FP8, **gelu)
+    yield linear("bfloat16", 32768, 768, 3072, **gelu)
+    for kind in ("float8", "int8", "bfloat16"):
+        yield with_norm(kind, 32768, 768, 768)
+        yield with_norm(kind, 32768, 3072, 768)
+    yield with_norm("float8", 24576, 4096, 1024)
+    yield _padded()
     for shape in (
         (8192, 8192, 8192),
-        (100000, 384, 384),
         (1000, 1024, 4096),
         (128, 768, 2304),
         (1, 4096, 4096),
+        (2000, 768, 50257),
+        (5000, 1001, 1001),
     ):
-        yield _linear("float8", *shape)
-        yield _linear("bfloat16", *shape)
+        yield linear("float8", *shape)
+        yield linear("bfloat16", *shape)
