@@ -38,7 +38,8 @@ def _factored(x: Operand) -> tuple[jax.Array, jax.Array | None]:
     return codec.decode(x), None
 
 
-def _grid_obstacle(q: QArray) -> str | None:
+def grid_obstacle(q: QArray) -> str | None:
+    """Why a matmul's kernel cannot read these codes."""
     if q.dtype == checks.INT4:
         return "is int4"
     if q.offset is not None:
@@ -96,7 +97,7 @@ class Linear(Op):
         if found := rows.size_obstacle(x=self.x, weight=self.weight, **self.results()):
             return found
         for name, value in (("x", self.x), ("weight", self.weight)):
-            if isinstance(value, QArray) and (found := _grid_obstacle(value)):
+            if isinstance(value, QArray) and (found := grid_obstacle(value)):
                 return f"{name} {found}, which the matmul kernel does not take"
         if self.x.dtype != self.weight.dtype or self.x.dtype == checks.F32:
             return (

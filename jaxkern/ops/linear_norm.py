@@ -9,7 +9,7 @@ from jaxkern import checks
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
 from jaxkern.ops import tiling
-from jaxkern.ops.linear import Linear, checked_linear
+from jaxkern.ops.linear import Linear, checked_linear, grid_obstacle
 from jaxkern.ops.norm import SkipLayerNorm, checked_norm, out_and_residual
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
@@ -81,7 +81,7 @@ class LinearSkipLayerNorm(Op):
             ):
                 return False
         skip = self.skip
-        if isinstance(skip, QArray) and (skip.offset is not None or skip.scale.shape[-1] > 1):
+        if isinstance(skip, QArray) and grid_obstacle(skip):
             return False
         dtypes = {each.dtype for each in (skip, *self.formats.values()) if each is not None}
         whole = not any(tiling.row_padding(width, dtype) for dtype in dtypes)
