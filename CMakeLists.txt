@@ -44,6 +44,7 @@ add_library(
   portable OBJECT
   ffi/attention/floats.cu
   ffi/attention/halves.cu
+  ffi/attention/key_parts.cu
   ffi/convert/convert.cu
   ffi/convert/pack.cu
   ffi/convert/small_groups.cu
@@ -54,14 +55,20 @@ add_library(
   ffi/tokens/select.cu
   ffi/tokens/sort.cu)
 
-add_library(hopper OBJECT ffi/attention/hopper_tf32.cu ffi/linear/few_rows/linear.cu
+add_library(hopper OBJECT ffi/attention/hopper/tf32.cu ffi/linear/few_rows/linear.cu
                           ffi/linear/few_rows/linear_skip_layer_norm.cu)
-foreach(op linear linear_skip_layer_norm)
-  foreach(dtype F8 I8 BF16 F16)
-    configure_file(ffi/linear/hopper/instance.cu.in ${op}_${dtype}.cu @ONLY)
+# Compiles the template `op`, of the header with that name in `folder`, for each further argument.
+function(instantiate folder op)
+  foreach(dtype ${ARGN})
+    configure_file(ffi/common/hopper/instance.cu.in ${op}_${dtype}.cu @ONLY)
     target_sources(hopper PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/${op}_${dtype}.cu")
   endforeach()
-endforeach()
+endfunction()
+instantiate(linear linear F8 I8 BF16 F16)
+instantiate(linear linear_skip_layer_norm F8 I8 BF16 F16)
+instantiate(attention attention BF16 F16)
+instantiate(attention projected_attention F8 I8 BF16 F16)
+target_compile_definitions(hopper PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 foreach(kernels portable hopper)
@@ -73,10 +80,10 @@ nanobind_add_module(
   _ffi STABLE_ABI NOMINSIZE
   ffi/module.cc
   ffi/common/call.cc
+  ffi/common/hopper/tensor_map.cc
   ffi/attention/handler.cc
   ffi/convert/handler.cc
   ffi/linear/handler.cc
-  ffi/linear/hopper/tensor_map.cc
   ffi/norm/handler.cc
   ffi/tokens/handler.cc)
 target_link_libraries(_ffi PRIVATE portable hopper)

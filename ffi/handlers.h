@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/call.h"
+#include "linear/linear.h"
 #include "norm/norm.h"
 
 namespace jaxkern {
@@ -16,12 +17,14 @@ void run_linear(const Call& call);
 void run_linear_skip_layer_norm(const Call& call);
 void run_pack_int4(const Call& call);
 void run_packed_attention(const Call& call);
+void run_projected_attention(const Call& call);
 void run_quantize(const Call& call);
 void run_sample_tokens(const Call& call);
 void run_scatter_tokens(const Call& call);
 void run_skip_layer_norm(const Call& call);
 void run_sort_tokens(const Call& call);
 
+Product read_product(const Call& call);
 NormStage read_norm_stage(const Call& call, int rows, int width);
 
 }  // namespace jaxkern

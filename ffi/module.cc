@@ -53,8 +53,9 @@ NB_MODULE(_ffi, module) {
   handlers["gather_tokens"] = capsule<run_gather_tokens>();
   handlers["linear"] = capsule<run_linear>();
   handlers["linear_skip_layer_norm"] = capsule<run_linear_skip_layer_norm>();
-  handlers["multihead_attention"] = capsule<run_packed_attention>();
   handlers["pack_int4"] = capsule<run_pack_int4>();
+  handlers["packed_attention"] = capsule<run_packed_attention>();
+  handlers["projected_attention"] = capsule<run_projected_attention>();
   handlers["quantize"] = capsule<run_quantize>();
   handlers["sample_tokens"] = capsule<run_sample_tokens>();
   handlers["scatter_tokens"] = capsule<run_scatter_tokens>();

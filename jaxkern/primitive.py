@@ -28,6 +28,7 @@ class Op:
     batched: ClassVar[tuple[str, ...]]
     # The names of the leaves in them that may have size 1 in a batch dimension.
     broadcasting: ClassVar[tuple[str, ...]] = ("scale", "offset")
+    keeps_columns: ClassVar[bool] = True  # If not, the last axis of a result is never sharded.
     is_fused: ClassVar[bool] = False  # Whether it has `split`.
     primitive: ClassVar[Primitive]
 
@@ -139,7 +140,8 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     lead = jax.tree.leaves(getattr(op, op.batched[0]))[0]
 
     def like_lead(result: jax.ShapeDtypeStruct) -> Any:
-        shared = zip(lead.sharding.spec, lead.shape, result.shape, strict=False)
+        shape = result.shape if op.keeps_columns else result.shape[:-1]
+        shared = zip(lead.sharding.spec, lead.shape, shape, strict=False)
         spec = PartitionSpec(*(axis if old == new else None for axis, old, new in shared))
         sharding = lead.sharding.update(spec=spec)
         return lead.update(

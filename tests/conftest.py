@@ -50,7 +50,10 @@ def run(request):
 
     Without a GPU, the first "cuda" call is lowered to its kernels and the test is then skipped.
     """
-    implementation = request.param
+    return runner(request, request.param)
+
+
+def runner(request, implementation):
     if implementation == "cuda":
         request.getfixturevalue("kernels")
 

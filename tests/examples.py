@@ -82,7 +82,7 @@ def examples(kind="bf16", codes="fp8"):
             {"x": q},
             qkv,
             {"num_heads": 2},
-            ["linear", "multihead_attention"],
+            ["linear", "packed_attention"],
         ),
     }
 

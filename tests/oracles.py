@@ -154,12 +154,23 @@ def linear(x, weight, bias=None, activation=None):
     return ACTIVATIONS[activation](out if bias is None else out + exact(bias))
 
 
-def attention(query, key, value, bias=0.0, allowed=True, scale=None):
-    """On `[batch, length, heads, head_dim]`."""
-    query, key, value = (np.swapaxes(exact(x), -2, -3) for x in (query, key, value))
-    key, value = (np.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+def _by_head(x, heads):
+    return np.repeat(np.swapaxes(exact(x), -2, -3), heads // x.shape[-2], -3)
+
+
+def _scores(query, key, bias=0.0, allowed=True, scale=None):
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = np.where(allowed, scale * query @ np.swapaxes(key, -1, -2) + exact(bias), -np.inf)
+    query, key = (_by_head(x, query.shape[-2]) for x in (query, key))
+    return np.where(allowed, scale * query @ np.swapaxes(key, -1, -2) + exact(bias), -np.inf)
+
+
+def logsumexp(query, key, **options):
+    return np.swapaxes(np.logaddexp.reduce(_scores(query, key, **options), axis=-1), -1, -2)
+
+
+def attention(query, key, value, **options):
+    """On `[batch, length, heads, head_dim]`."""
+    scores, value = _scores(query, key, **options), _by_head(value, query.shape[-2])
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     return np.swapaxes(weights @ value, -2, -3)

@@ -40,7 +40,7 @@ def test_each_op_lowers_to_its_custom_call_and_moves_no_data(plan_for, name):
     assert re.findall(r"custom_call @jaxkern_(\w+)", text) == example.handlers
     assert set(re.findall(r"= stablehlo\.(\w+)", text)) <= {"custom_call", "reshape"}
     steps = jk.explain(example, example.batched, example.shared, platform="cuda")
-    assert [step.implementation for step in steps] == ["cuda"] * len(example.handlers)
+    assert [step.implementation for step in steps] == ["cuda"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -58,9 +58,6 @@ UNSUPPORTED = {
     "whole bytes": lambda **kw: jk.gather_tokens(np.ones(4, jnp.int4), [1], **kw),
     "same 16-bit or 8-bit dtype": lambda **kw: jk.linear(X, np.ones((8, 32), np.float32), **kw),
     "head_dim is 288": lambda **kw: jk.dot_product_attention(*[np.tile(X, 9)] * 3, **kw),
-    "segment_ids": lambda **kw: jk.dot_product_attention(
-        X, X, X, segment_ids=np.ones((2, 4), int), **kw
-    ),
 }
 
 
@@ -76,13 +73,48 @@ def test_lowering_explain_and_the_error_agree(plan_for, reason, f):
 
 @pytest.mark.parametrize(
     ("capability", "expected"),
-    [((7, 5), ["xla", "xla"]), ((8, 0), ["xla", "cuda"]), ((12, 0), ["xla", "cuda"])],
+    [((7, 5), ["xla"]), ((8, 0), ["xla", "cuda"]), ((12, 0), ["xla", "cuda"])],
 )
 def test_other_cards(plan_for, capability, expected):
     plan_for(dispatch.Card(capability, 100))
     example = examples()["multihead_attention"]
     steps = jk.explain(example, example.batched, example.shared, platform="cuda")
     assert [step.implementation for step in steps] == expected
+
+
+def attention_calls(f, *shapes, **options):
+    arguments = (jax.ShapeDtypeStruct(shape, BF16) for shape in shapes)
+    text = lowered_for_cuda(lambda *arrays: f(*arrays, **options), *arguments)
+    return re.findall(r"custom_call @jaxkern_(\w+)", text), text
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "handlers"),
+    [
+        (256, 128, ["projected_attention"]),
+        (1024, 32, ["projected_attention"]),
+        (256, 129, ["linear", "packed_attention"]),
+        (1, 128, ["linear", "packed_attention"]),
+    ],
+)
+def test_the_projection_is_fused_where_it_pays(plan_for, batch, length, handlers):
+    plan_for(dispatch.HOPPER)
+    shapes = (batch, length, 768), (2304, 768)
+    assert attention_calls(jk.multihead_attention, *shapes, num_heads=12)[0] == handlers
+
+
+@pytest.mark.parametrize("card", [dispatch.HOPPER, dispatch.Card((8, 0), 108)])
+def test_attention_needs_memory_linear_in_the_length(plan_for, card):
+    plan_for(card)
+    length = 32768
+
+    def attend(x, bias):
+        options = {"mask": bias > 0, "segment_ids": bias[0, 0].astype(int), "is_causal": True}
+        return jk.dot_product_attention(x, x, x, bias, **options)
+
+    handlers, text = attention_calls(attend, (1, length, 2, 64), (1, 1, 1, length))
+    sizes = (np.prod(list(map(int, s.split("x")))) for s in re.findall(r"<([\dx]+)x[a-z]", text))
+    assert handlers == ["dot_product_attention"] and max(sizes) < 1000 * length
 
 
 def test_a_gpu_without_kernels_warns_once(plan_for, monkeypatch):

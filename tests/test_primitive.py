@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxkern as jk
 from jaxkern import extension
 from tests.examples import BATCH, NAMES, examples
-from tests.oracles import INT8, exact, normal, stored
+from tests.oracles import F16, INT8, exact, normal, relative_error, stored
 
 every_op = pytest.mark.parametrize("name", NAMES)
 
@@ -166,6 +166,22 @@ def test_gradients_with_explicitly_sharded_inputs():
     with jax.set_mesh(mesh):
         got = gradient(*jax.device_put(arguments, shardings))
     assert_allclose(jax.device_get(got), gradient(*arguments), atol=1e-4)
+
+
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x"), P(None, None, "x")])
+def test_attention_on_any_explicitly_sharded_axis(spec):
+    def pull_back(x, weight, ids):
+        attend = functools.partial(jk.multihead_attention, num_heads=4, segment_ids=ids)
+        return jax.vjp(attend, x, weight)[1](attend(x, weight))
+
+    x, weight = normal("x", 4, 8, 32).astype(F16), normal("w", 96, 32, deviation=0.1).astype(F16)
+    arguments = x, weight, np.arange(32).reshape(4, 8) // 3
+    mesh = Mesh(jax.devices("cpu"), "x", axis_types=(AxisType.Explicit,))
+    shardings = tuple(NamedSharding(mesh, each) for each in (spec, P(), P(*spec[:2])))
+    with jax.set_mesh(mesh):
+        got = jax.jit(pull_back)(*jax.device_put(arguments, shardings))
+    for ours, expected in zip(jax.device_get(got), jax.jit(pull_back)(*arguments), strict=True):
+        assert relative_error(ours, exact(expected)) < 2e-3
 
 
 def test_the_gradient_of_a_replicated_weight_inside_shard_map():

@@ -6,6 +6,12 @@ namespace {
 
 template <class Math>
 cudaError_t launch(const AttentionArgs& args, cudaStream_t stream) {
+  // Many short sequences are bound by latency, so a multiprocessor takes many at once.
+  if (args.queries <= 32 && args.keys <= 32) {
+    if (args.head_dim <= 32) return launch_attention<Math, 32, 1, 16, 20, 1>(args, stream);
+    if (args.head_dim <= 64) return launch_attention<Math, 64, 1, 16, 16, 1>(args, stream);
+    if (args.head_dim <= 128) return launch_attention<Math, 128, 1, 16, 8, 1>(args, stream);
+  }
   if (args.head_dim <= 32) return launch_attention<Math, 32, 1, 64, 4>(args, stream);
   if (args.head_dim <= 64) return launch_attention<Math, 64, 1, 64, 4>(args, stream);
   if (args.head_dim <= 128) return launch_attention<Math, 128, 1, 64, 2>(args, stream);

@@ -1,8 +1,7 @@
-// The end of every attention kernel.
+// The end of the kernels whose blocks take one run each.
 #pragma once
 
 #include "attention/products.cuh"
-#include "attention/run.cuh"
 #include "attention/softmax.cuh"
 
 namespace jaxkern {
@@ -14,22 +13,22 @@ __device__ __forceinline__ void write_rows(const AttentionArgs& args, const Run&
                                            const float (&out)[kDim / 8][4], float factor,
                                            float (*staging)[kDim + 8]) {
   const int lane = threadIdx.x % 32;
-  const int64_t first_row = (int64_t{run.batch} * args.queries + first) * args.heads + run.head;
+  const int64_t first_row = args.out_rows.at(run.out_batch, first, run.head);
   __syncwarp();
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const int row = lane / 4 + 8 * h;
     const float total = softmax.total(h);
-    const bool attends = first + row < run.end_query && total != 0.f;
+    const bool attends = first + row < run.queries.end && total != 0.f;
     const float inverse = __fdividef(1.f, total);
 #pragma unroll
     for (int i = 0; i < kDim / 4; ++i) {
       staging[row][out_channel<Math>(i / 2, i % 2)] =
           attends ? out[i / 2][2 * h + i % 2] * inverse : 0.f;
     }
-    if (args.logsumexp && lane % 4 == 0 && first + row < args.queries) {
-      args.logsumexp[first_row + row * args.heads] =
-          attends ? softmax.logsumexp(h, total) : -INFINITY;
+    if (lane % 4 == 0 && first + row < args.queries) {
+      write_total(args, first_row + row * args.out_rows.token, softmax.origin(h),
+                  attends ? total : 0.f);
     }
   }
   __syncwarp();
@@ -42,7 +41,7 @@ __device__ __forceinline__ void write_rows(const AttentionArgs& args, const Run&
       const int row = (32 * i + lane) / kPieces, column = (32 * i + lane) % kPieces * kEach;
       if (first + row >= args.queries || column >= args.head_dim) continue;
       const float* source = staging[row] + column;
-      const int64_t index = (first_row + int64_t{row} * args.heads) * args.head_dim + column;
+      const int64_t index = (first_row + row * args.out_rows.token) * args.head_dim + column;
       if constexpr (tag.value == DType::kF32) {
         static_cast<float4*>(args.out.data)[index >> 2] = *reinterpret_cast<const float4*>(source);
       } else {

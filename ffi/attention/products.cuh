@@ -39,6 +39,7 @@ struct Halves {
 
 struct Tf32 {
   static constexpr int kBytes = 4;
+  static constexpr DType kDType = DType::kF32;
 
   // The tensor core would cut the low bits off, which shrinks every value.
   __device__ static uint32_t round(uint32_t word) {
@@ -58,6 +59,7 @@ struct Tf32 {
 // Full precision, as three TF32 products of each float's leading bits and its remainder.
 struct SplitFloats {
   static constexpr int kBytes = 4;
+  static constexpr DType kDType = DType::kF32;
 
   __device__ static uint32_t round(uint32_t word) { return word; }
 

@@ -1,88 +1,99 @@
-// A block's share of attention: a run of queries of one head, and the keys that they may see.
+// The unit of attention's work: a run of queries of one head, and the keys that they may see.
 #pragma once
 
-#include "attention/scores.cuh"
+#include <algorithm>
+
+#include "attention/visibility.cuh"
+#include "common/vector.cuh"
 
 namespace jaxkern {
 
-inline constexpr int kTermKeys = 512;  // Key terms are computed for this many keys at once.
+struct Run {
+  int batch;
+  int head;
+  int key_head;
+  int out_batch;  // Counts on through the parts of the keys.
+  Span queries;   // These end with the real ones, and so may be empty.
+  Span keys;
 
-// The tokens of one head up to `end`, as rows of `bytes` bytes that are `stride` bytes apart.
-struct HeadRows {
-  const char* data;
-  int64_t stride;
-  int bytes;
-  int end;
+  // Padding gets those of the last real query.
+  __device__ __forceinline__ Span keys_of(const AttentionArgs& args, int query) const {
+    return reach(args, batch, min(query, queries.end - 1), keys);
+  }
+
+  // Those of a thread's two rows, of the 16 from `first`.
+  __device__ __forceinline__ Array<Span, 2> spans(const AttentionArgs& args, int first) const {
+    return Array<Span, 2>::of(
+        [&](int h) { return keys_of(args, first + threadIdx.x % 32 / 4 + 8 * h); });
+  }
+
+  // The keys that any of some of its queries may see.
+  __device__ __forceinline__ Span keys_of(const AttentionArgs& args, Span some) const {
+    if (some.first >= queries.end) return {};
+    const Span seen{keys_of(args, some.first).first, keys_of(args, some.end - 1).end};
+    return seen.first < seen.end ? seen : Span{};
+  }
 };
 
-class Run {
+// Numbers the runs. Neighbours share K and V through L2.
+//
+// When causal, the last queries see the most keys. They start first, for a whole group of heads, so
+// that short runs fill the gaps at the end.
+class Runs {
  public:
-  // Neighbouring blocks share K and V through L2. The last queries, which see the most keys when
-  // causal, start first.
-  __device__ Run(const AttentionArgs& args, unsigned block, int queries, int element_bytes)
-      : args_(args),
-        runs_(ceil_div(args.queries, queries)),
-        bytes_(args.head_dim * element_bytes),
-        head(block / runs_ % args.heads),
-        batch(block / runs_ / args.heads),
-        rule(args, batch, head),
-        first_query((runs_ - 1 - block % runs_) * queries),
-        end_query(min(first_query + queries, rule.queries)),
-        first_key(max(first_query - args.window_left, 0)),
-        end_key(end_query > first_query ? min(end_query - 1 + args.window_right, rule.keys - 1) + 1
-                                        : 0),
-        key_start_(batch * args.key_stride * args.keys +
-                   head / (args.heads / args.key_heads) * int64_t{bytes_}) {}
+  Runs() = default;
 
-  __device__ HeadRows queries() const {
-    const int64_t start = batch * args_.query_stride * args_.queries + head * int64_t{bytes_};
-    return {args_.query + start, args_.query_stride, bytes_, end_query};
-  }
-  __device__ HeadRows keys() const {
-    return {args_.key + key_start_, args_.key_stride, bytes_, end_key};
-  }
-  __device__ HeadRows values() const {
-    return {args_.value + key_start_, args_.key_stride, bytes_, end_key};
+  Runs(const AttentionArgs& args, int queries)
+      : queries_(queries),
+        each_(ceil_div(args.queries, queries)),
+        count_(each_ * args.heads * args.batch * args.key_parts),
+        part_keys_(ceil_div(args.keys, args.key_parts * kPartStep) * kPartStep),
+        heads_(args.heads),
+        batch_(args.batch),
+        sharers_(args.heads / args.key_heads) {
+    const int64_t head_bytes = int64_t{2} * args.keys * args.head_dim * byte_width(args.dtype);
+    int group = std::min<int64_t>(kGroupBytes / (head_bytes + 1), kGroupRuns / each_);
+    if (!args.is_causal() || group == 0) group = 1;
+    while (count_ / each_ % group) --group;
+    group_ = group;
+    per_group_ = group * each_;
   }
 
-  // The whole block computes the terms of the tiles of keys from `key`.
-  template <int kKeyTile>
-  __device__ __forceinline__ void fill_terms(float (&terms)[kTermKeys], int key) const {
-    const int count = min(kTermKeys, ceil_div(end_key - key, kKeyTile) * kKeyTile);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += blockDim.x) terms[i] = rule.key_term(key + i);
+  __host__ __device__ int count() const { return count_; }
+
+  __device__ __forceinline__ Run at(const AttentionArgs& args, int number) const {
+    const int group = per_group_.divide(number), within = number - group * per_group_.value();
+    const int from_end = group_.divide(within), head = (group - from_end) * group_.value() + within;
+    Run run;
+    run.out_batch = heads_.divide(head);
+    run.head = head - run.out_batch * args.heads;
+    run.key_head = sharers_.divide(run.head);
+    const int part = batch_.divide(run.out_batch);
+    run.batch = run.out_batch - part * args.batch;
+
+    const int first = (each_ - 1 - from_end) * queries_;
+    const int real_queries = real_count(args.query_lengths, run.batch, args.queries);
+    const int real_keys = real_count(args.key_lengths, run.batch, args.keys);
+    run.queries = {first, min(first + queries_, real_queries)};
+    run.keys = {part * part_keys_, min((part + 1) * part_keys_, real_keys)};
+    run.keys = run.keys_of(args, run.queries);
+    return run;
   }
 
  private:
-  const AttentionArgs& args_;
-  const unsigned runs_;
-  const int bytes_;
+  static constexpr int kPartStep = 128;         // The largest tile of keys.
+  static constexpr int kGroupBytes = 20 << 20;  // What stays in L2.
+  static constexpr int kGroupRuns = 512;
 
- public:
-  const int head;
-  const int batch;
-  const ScoreRule rule;
-  const int first_query;
-  const int end_query;
-  const int first_key;
-  const int end_key;
-
- private:
-  const int64_t key_start_;
+  int queries_;
+  int each_;  // Of a head.
+  int count_;
+  int part_keys_;
+  Divisor heads_;
+  Divisor batch_;
+  Divisor sharers_;  // The heads with the same K and V.
+  Divisor group_;
+  Divisor per_group_;
 };
-
-// Launches a block for each run. `pairwise` is the kernel for a bias or a mask that depends on the
-// query.
-template <class Kernel>
-cudaError_t launch_runs(Kernel plain, Kernel pairwise, const AttentionArgs& args, int queries,
-                        int threads, int shared_bytes, cudaStream_t stream) {
-  const Kernel kernel = args.bias.query_stride || args.mask.query_stride ? pairwise : plain;
-  const cudaError_t status =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-  if (status != cudaSuccess) return status;
-  const unsigned blocks = ceil_div(args.queries, queries) * args.heads * args.batch;
-  kernel<<<blocks, threads, shared_bytes, stream>>>(args);
-  return cudaGetLastError();
-}
 
 }  // namespace jaxkern

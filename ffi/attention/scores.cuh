@@ -1,13 +1,12 @@
 // What turns a product of Q and K into a score: the scale, the bias and everything that hides keys.
 //
-// Scores are in base 2, and a hidden key's is -inf. A thread holds them as mma.sync leaves them:
+// A hidden key's score is -inf. A thread holds scores as mma.sync and wgmma leave them:
 // scores[n][2 * h + e] belongs to query lane / 4 + 8 * h and key 8 * n + 2 * (lane % 4) + e.
 #pragma once
 
 #include <cfloat>
 
-#include "attention/attention.h"
-#include "common/elements.cuh"
+#include "attention/run.cuh"
 
 namespace jaxkern {
 
@@ -20,112 +19,26 @@ __device__ __forceinline__ float to_base2(float bias) {
   return scaled == -INFINITY && bias != -INFINITY ? -FLT_MAX : scaled;
 }
 
-// The scores of one head of one sequence.
-class ScoreRule {
- public:
-  __device__ ScoreRule(const AttentionArgs& args, int batch, int head)
-      : queries(clamped(args.query_lengths, batch, args.queries)),
-        keys(clamped(args.key_lengths, batch, args.keys)),
-        args_(args),
-        scale_(args.scale * kLog2E * (args.traced_scale ? *args.traced_scale : 1.f)),
-        batch_(batch),
-        head_(head) {}
+__device__ __forceinline__ float softmax_scale(const AttentionArgs& args) {
+  return args.scale * (args.traced_scale ? *args.traced_scale : 1.f);
+}
 
-  const int queries;  // How many are real.
-  const int keys;
-
-  // All that depends on the key alone, as one term to add.
-  __device__ float key_term(int key) const {
-    if (key >= keys) return -INFINITY;
-    const ScoreArray &bias = args_.bias, &mask = args_.mask;
-    if (mask.data && !mask.query_stride && !visible(row_start(mask, 0), key)) return -INFINITY;
-    if (!bias.data || bias.query_stride) return 0.f;
-    const int64_t index = row_start(bias, 0) + key * bias.key_stride;
-    return to_base2(decode_float(bias.dtype, load_float_bits(bias.data, bias.dtype, index)));
-  }
-
-  // Whether a key before `end` may have a term other than 0.
-  __device__ bool has_terms(int end) const {
-    return end > keys || args_.bias.data || args_.mask.data;
-  }
-
-  // For 16 queries from `query` and a tile of keys from `key`, whose key terms are `terms` or 0.
-  template <bool kPairwise, int N>
-  __device__ __forceinline__ void apply(Scores<N>& scores, int query, int key,
-                                        const float* terms) const {
-    const auto scale_and_add = [&](auto term_of) {
+// Hides the keys outside each row's span, whatever their scores were. The tile starts at `key`.
+template <int N>
+__device__ __forceinline__ void hide(Scores<N>& scores, const Array<Span, 2>& spans, int key) {
+  static_assert(N <= 16, "a row's scores have a bit each");
+  const auto bits_before = [&](int bound) {
+    const int ahead = max(bound - key - static_cast<int>(threadIdx.x % 4 * 2), 0);
+    return __funnelshift_lc(~0u, 0, ahead / 8 * 2 + min(ahead % 8, 2));
+  };
 #pragma unroll
-      for (int n = 0; n < N; ++n) {
-        const float2 term = term_of(n);
+  for (int h = 0; h < 2; ++h) {
+    const uint32_t seen = bits_before(spans[h].end) & ~bits_before(spans[h].first);
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          scores[n][i] = scores[n][i] * scale_ + (i % 2 ? term.y : term.x);
-      }
-    };
-    if (terms) {
-      scale_and_add(
-          [&](int n) { return reinterpret_cast<const float2*>(terms)[4 * n + threadIdx.x % 4]; });
-    } else {
-      scale_and_add([](int) { return float2{}; });
-    }
-    if constexpr (kPairwise) apply_pairwise(scores, query, key);
-
-    const int left = args_.window_left, right = args_.window_right;
-    if (key + 8 * N - 1 - query > right || query + 15 - key > left) {
-      for_each(scores, query, key, [&](float& score, int q, int k) {
-        if (k - q > right || q - k > left) score = -INFINITY;
-      });
+    for (int i = 0; i < 2 * N; ++i) {
+      if (!(seen & 1u << i)) scores[i / 2][2 * h + i % 2] = -INFINITY;
     }
   }
-
- private:
-  __device__ static int clamped(const int32_t* lengths, int batch, int most) {
-    return lengths ? min(max(lengths[batch], 0), most) : most;
-  }
-
-  template <int N, class F>
-  __device__ __forceinline__ static void for_each(Scores<N>& scores, int query, int key, F f) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int i = 0; i < 4 * N; ++i) {
-      f(scores[i / 4][i % 4], query + lane / 4 + i / 2 % 2 * 8,
-        key + i / 4 * 8 + lane % 4 * 2 + i % 2);
-    }
-  }
-
-  __device__ int64_t row_start(const ScoreArray& array, int query) const {
-    return batch_ * array.batch_stride + head_ * array.head_stride + query * array.query_stride;
-  }
-
-  __device__ bool visible(int64_t row, int key) const {
-    return (static_cast<const uint8_t*>(args_.mask.data) + row)[key * args_.mask.key_stride];
-  }
-
-  // Padding reads the entry of the last real query or key, and its score is never used.
-  template <int N>
-  __device__ __forceinline__ void apply_pairwise(Scores<N>& scores, int query, int key) const {
-    const ScoreArray &bias = args_.bias, &mask = args_.mask;
-    if (bias.query_stride) {
-      Floats::with(bias.dtype, [&](auto tag) {
-        for_each(scores, query, key, [&](float& score, int q, int k) {
-          const char* row = static_cast<const char*>(bias.data) +
-                            row_start(bias, min(q, queries - 1)) * byte_width(tag.value);
-          const int index = min(k, keys - 1) * bias.key_stride;
-          score += to_base2(decode<tag.value>(load_float_bits(row, tag.value, index)));
-        });
-      });
-    }
-    if (mask.query_stride) {
-      for_each(scores, query, key, [&](float& score, int q, int k) {
-        if (!visible(row_start(mask, min(q, queries - 1)), min(k, keys - 1))) score = -INFINITY;
-      });
-    }
-  }
-
-  const AttentionArgs& args_;
-  const float scale_;
-  const int batch_;
-  const int head_;
-};
+}
 
 }  // namespace jaxkern

@@ -5,6 +5,25 @@
 
 namespace jaxkern {
 
+// These combine a value over the four lanes that share a row. The whole warp calls them.
+__device__ __forceinline__ float row_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(~0u, value, 1));
+  return fmaxf(value, __shfl_xor_sync(~0u, value, 2));
+}
+
+__device__ __forceinline__ float row_sum(float value) {
+  value += __shfl_xor_sync(~0u, value, 1);
+  return value + __shfl_xor_sync(~0u, value, 2);
+}
+
+// For a row whose weights are 2^(score - origin) and add up to `total`, which is 0 without a key.
+__device__ __forceinline__ void write_total(const AttentionArgs& args, int64_t row, float origin,
+                                            float total) {
+  if (total == 0.f) origin = -INFINITY;
+  if (args.totals) args.totals[row] = {origin, total};
+  if (args.logsumexp) args.logsumexp[row] = (origin + __log2f(total)) * (1 / kLog2E);
+}
+
 class OnlineSoftmax {
  public:
   // Turns scores into unnormalized weights, and rescales the weighted sum so far to match.
@@ -15,8 +34,7 @@ class OnlineSoftmax {
       float largest = max_[h];
 #pragma unroll
       for (auto& score : scores) largest = fmaxf(largest, fmaxf(score[2 * h], score[2 * h + 1]));
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
+      largest = row_max(largest);
       // While a row has seen no key, -inf - -inf must not make a NaN.
       const float origin = largest == -INFINITY ? 0.f : largest;
       const float correction = fast_exp2(max_[h] - origin);
@@ -35,13 +53,8 @@ class OnlineSoftmax {
     }
   }
 
-  // The sum of the weights of row h, which is 0 if it saw no key. The whole warp calls this.
-  __device__ float total(int h) const {
-    const float half = sum_[h] + __shfl_xor_sync(~0u, sum_[h], 1);
-    return half + __shfl_xor_sync(~0u, half, 2);
-  }
-
-  __device__ float logsumexp(int h, float total) const { return (max_[h] + log2f(total)) / kLog2E; }
+  __device__ float total(int h) const { return row_sum(sum_[h]); }
+  __device__ float origin(int h) const { return max_[h]; }
 
  private:
   float max_[2] = {-INFINITY, -INFINITY};

@@ -20,6 +20,15 @@ void require_whole_rows(std::string_view name, DType dtype, int width) {
           "must have rows of a multiple of 16 bytes, up to 2^30");
 }
 
+Tiling read_tiling(const Call& call) {
+  const auto integer = [&](std::string_view name) -> int { return call.attribute<int64_t>(name); };
+  const Tiling tiling{integer("tile_rows"), integer("tile_columns"), integer("cluster")};
+  require(tiling.cluster > 0, "cluster", "must be positive");
+  return tiling;
+}
+
+}  // namespace
+
 Product read_product(const Call& call) {
   const Buffer& x = call.input("x");
   Product product{.rows = x.rows(), .columns = call.input("weight").rows(), .depth = x.dim(-1)};
@@ -36,15 +45,6 @@ Product read_product(const Call& call) {
   require_whole_rows("x", product.x.dtype, product.depth);
   return product;
 }
-
-Tiling read_tiling(const Call& call) {
-  const auto integer = [&](std::string_view name) -> int { return call.attribute<int64_t>(name); };
-  const Tiling tiling{integer("tile_rows"), integer("tile_columns"), integer("cluster")};
-  require(tiling.cluster > 0, "cluster", "must be positive");
-  return tiling;
-}
-
-}  // namespace
 
 void run_linear(const Call& call) {
   const Product product = read_product(call);

@@ -10,6 +10,7 @@ from jaxkern import checks, codec
 from jaxkern.dispatch import Card
 from jaxkern.ops import rows
 from jaxkern.ops.attention_core import AttentionOp, softmax_scale
+from jaxkern.ops.attention_plan import Problem
 from jaxkern.ops.quantize import Dequantize
 from jaxkern.ops.visibility import visibility
 from jaxkern.primitive import Outputs
@@ -62,7 +63,10 @@ class DotProductAttention(AttentionOp):
             return Dequantize(x, None, ResultFormat(self._dtype)).launch(card)["out"]
 
         operands = {name: as_floats(x) for name, x in self._inputs.items()}
-        return self.launch_kernel(operands, self.query.shape[:-3], self._dtype, card)
+        *batch, queries, heads, head_dim = self.query.shape
+        keys, key_heads = self.key.shape[-3:-1]
+        problem = Problem(tuple(batch), queries, keys, heads, key_heads, head_dim)
+        return self.launch_kernel(self.name, operands, problem, card)
 
 
 def _unbatched(x: Any, rank: int) -> Any:

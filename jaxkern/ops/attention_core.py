@@ -1,6 +1,8 @@
 """The reference and the kernel's limits and launch, for both attention ops."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, cast
 
 import jax
@@ -8,14 +10,16 @@ import jax.numpy as jnp
 
 from jaxkern import checks, codec
 from jaxkern.checks import Shape
-from jaxkern.dispatch import HOPPER, Card
+from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
-from jaxkern.ops import rows
+from jaxkern.ops import attention_plan, rows
+from jaxkern.ops.attention_plan import Problem
 from jaxkern.ops.quantize import finish_format, tile_format
+from jaxkern.ops.tiling import row_padding
 from jaxkern.ops.visibility import Visibility
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
-from jaxkern.qarray import QArray, assemble
+from jaxkern.qarray import Operand, QArray, assemble
 from jaxkern.results import Result, ResultFormat
 
 MAX_HEAD_BYTES = 512  # kMaxHeadBytes in ffi/attention/attention.h
@@ -96,14 +100,18 @@ class AttentionOp(Op):
             return f"head_dim is {query[-1]}, and in {dtype} the kernel takes up to {most}"
         if math.prod(query[:-1]) > rows.MAX_EXTENT:
             return "there are more than 2**30 queries over all heads"
-        if self.visible.segment_ids is not None:
-            return "the kernel does not take segment_ids"
         return None
 
-    def launch_kernel(
-        self, operands: dict[str, jax.Array], batch: Shape, dtype: Any, card: Card
+    def call_kernel(
+        self,
+        handler: str,
+        operands: Mapping[str, Operand | None],
+        results: dict[str, Result],
+        visible: Visibility,
+        batch: Shape,
+        **attributes: Any,
     ) -> Outputs:
-        visible, results = self.visible, self.results()
+        """Adds what every attention handler reads."""
 
         def whole_batch(x: jax.Array | None) -> jax.Array | None:
             """The kernel sees one batch axis, which an array either spans or broadcasts along."""
@@ -111,28 +119,56 @@ class AttentionOp(Op):
                 return x
             return jnp.broadcast_to(x, batch + x.shape[-3:])
 
-        head_dim = next(iter(operands.values())).shape[-1]
-        padding = -head_dim % 8
-        if padding:  # The kernel moves vectors of 8, and zeros add nothing to a score.
-            operands = jax.tree.map(lambda x: rows.pad_last(x, padding), operands)
-        shape, fmt = results["out"].shape, tile_format(self.out, dtype)
-        padded = (*shape[:-1], shape[-1] // head_dim * (head_dim + padding))
-        outputs = custom_call(
-            self.name,
+        return custom_call(
+            handler,
             {
                 **operands,
                 "traced_scale": self.traced_scale,
-                "bias": whole_batch(visible.bias),
+                "score_bias": whole_batch(visible.bias),
                 "mask": whole_batch(visible.mask),
                 "query_lengths": visible.query_lengths,
                 "key_lengths": visible.key_lengths,
+                "segments": visible.segments,
             },
-            results | {"out": Result(padded, fmt)},
+            results,
             scale=self.scale,
             window_left=_limit(visible.window_left),
             window_right=_limit(visible.window_right),
-            hopper=card.capability == HOPPER.capability,
+            **attributes,
+        )
+
+    def launch_kernel(
+        self, handler: str, operands: dict[str, jax.Array], problem: Problem, card: Card
+    ) -> Outputs:
+        """For `operands` that hold Q, K and V."""
+        results, dtype = self.results(), next(iter(operands.values())).dtype
+        plan = attention_plan.plan(problem, self.visible, card)
+        shape, fmt = results["out"].shape, tile_format(self.out, dtype)
+        visible = _without_masked_end(self.visible, problem)
+        copies = plan.hopper and dtype != checks.F32  # With the copy engine.
+        if copies:
+            visible = _with_whole_rows(visible)
+
+        # The kernels move vectors of 8 or rows of 16 bytes, and zeros add nothing to a score.
+        head_dim = problem.head_dim
+        padding = -head_dim % (16 if copies and fmt.has_codes else 8)
+        operands = jax.tree.map(lambda x: rows.pad_last(x, padding), operands)
+        padded = (*shape[:-1], shape[-1] // head_dim * (head_dim + padding))
+        written = results | {"out": Result(padded, fmt)}
+        if copies:
+            written["counter"] = Result((1,), ResultFormat(jnp.dtype(jnp.int32)))
+        if plan.key_parts > 1:
+            each = (plan.key_parts, problem.rows)
+            written["parts"] = Result((*each, head_dim + padding), ResultFormat(checks.F32))
+            written["totals"] = Result((*each, 2), ResultFormat(checks.F32))
+        outputs = self.call_kernel(
+            handler,
+            operands,
+            written,
+            visible,
+            problem.batch,
             full_precision=jax.default_matmul_precision.value not in _TF32,
+            **plan._asdict(),
         )
 
         def unpadded(x: jax.Array) -> jax.Array:
@@ -144,7 +180,31 @@ class AttentionOp(Op):
             out = assemble(unpadded(out.qvalue), out.scale, None, out.group_size)
         elif padding:
             out = unpadded(cast(jax.Array, out))
-        return outputs | {"out": finish_format(out, self.out, None, card)}
+        outputs["out"] = finish_format(out, self.out, None, card)
+        return {name: outputs[name] for name in results}
+
+
+def _without_masked_end(visible: Visibility, problem: Problem) -> Visibility:
+    """Turns the end of a padding mask into key lengths, so that the kernel skips those tiles."""
+    mask = visible.mask
+    if mask is None or mask.shape[-2:] != (1, problem.keys):
+        return visible
+    if not attention_plan.finds_masked_end(problem):
+        return visible
+    ends = jnp.where(mask, jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1) + 1, 0)
+    lengths = jnp.broadcast_to(ends.max(axis=(-3, -2, -1)), problem.batch)
+    if visible.key_lengths is not None:
+        lengths = jnp.minimum(lengths, visible.key_lengths)
+    return dataclasses.replace(visible, key_lengths=lengths)
+
+
+def _with_whole_rows(visible: Visibility) -> Visibility:
+    """Pads a bias or a mask that depends on the query, for the copy engine."""
+    bias, mask = (
+        x if x is None or x.shape[-2] == 1 else rows.pad_last(x, row_padding(x.shape[-1], x.dtype))
+        for x in (visible.bias, visible.mask)
+    )
+    return dataclasses.replace(visible, bias=bias, mask=mask)  # type: ignore[arg-type]
 
 
 def _limit(window: int | None) -> int:

@@ -8,14 +8,16 @@ from jax.typing import ArrayLike
 
 from jaxkern import checks, codec
 from jaxkern.dispatch import Card
-from jaxkern.ops import rows
+from jaxkern.ops import attention_plan, rows
 from jaxkern.ops.attention_core import AttentionOp, softmax_scale
-from jaxkern.ops.linear import linear
+from jaxkern.ops.attention_plan import Problem
+from jaxkern.ops.linear import Linear
+from jaxkern.ops.quantize import finish_format, tile_format
 from jaxkern.ops.visibility import require_all_dimensions, visibility
 from jaxkern.primitive import Outputs
-from jaxkern.pytree import node
+from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, has_one_scale, operand
-from jaxkern.results import Result, first_float_dtype, result_format
+from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
 
 
 @node
@@ -39,8 +41,73 @@ class PackedAttention(AttentionOp):
         query = self.qkv.shape[:-3] + self.qkv.shape[-2:]
         return rows.size_obstacle(**self.results()) or self.shape_obstacle(self.qkv.dtype, query)
 
+    def problem(self) -> Problem:
+        *batch, length, _, heads, head_dim = self.qkv.shape
+        return Problem(tuple(batch), length, length, heads, heads, head_dim)
+
     def launch(self, card: Card) -> Outputs:
-        return self.launch_kernel({"qkv": self.qkv}, self.qkv.shape[:-4], self.qkv.dtype, card)
+        return self.launch_kernel("packed_attention", {"qkv": self.qkv}, self.problem(), card)
+
+
+@node
+class MultiheadAttention(AttentionOp):
+    x: Operand
+    weight: Operand
+    qkv_bias: jax.Array | None
+    num_heads: int = static()
+    fast_accumulation: bool = static()
+
+    name = "multihead_attention"
+    batched = ("x", "visible")
+    keeps_columns = False  # As in `split`.
+    is_fused = True
+
+    def linear(self) -> Linear:
+        half = checks.F16 if self.out.dtype == checks.F16 else checks.BF16
+        out = ResultFormat(half if isinstance(self.x, QArray) else self.x.dtype)
+        lengths = self.visible.key_lengths
+        return Linear(
+            self.x, self.weight, self.qkv_bias, lengths, out, None, self.fast_accumulation
+        )
+
+    def attention(self, product: Any = None) -> PackedAttention:
+        """Without the product, it holds an abstract one."""
+        shape = (*self.x.shape[:-1], 3, self.num_heads, self.weight.shape[0] // 3 // self.num_heads)
+        qkv: Any = jax.ShapeDtypeStruct(shape, self.linear().out.dtype)
+        qkv = qkv if product is None else product.reshape(shape)
+        return PackedAttention(self.visible, self.out, self.scale, self.traced_scale, qkv)
+
+    def results(self) -> dict[str, Result]:
+        return self.attention().results()
+
+    def split(self, implementation: str | None) -> Outputs:
+        # A float32 projection is a library matmul, as it is in Paddle's op.
+        from_library = implementation == "cuda" and self.x.dtype == checks.F32
+        product = self.linear().bind(None if from_library else implementation)["out"]
+        return self.attention(product).bind(implementation)
+
+    def obstacle(self, card: Card) -> str | None:
+        return self.linear().obstacle(card) or self.attention().obstacle(card)
+
+    def launch(self, card: Card) -> Outputs:
+        linear, problem = self.linear(), self.attention().problem()
+        # For 8-bit operands, the one kernel has Q, K and V in bfloat16.
+        fuses = linear.out.dtype in (self.x.dtype, checks.BF16)
+        fuses &= attention_plan.can_fuse(problem, linear.problem(), self.visible)
+        cluster = attention_plan.fused_cluster(problem, linear.problem(), card) if fuses else None
+        if cluster is None:
+            return self.attention(linear.launch(card)["out"]).launch(card)
+        written = self.call_kernel(
+            "projected_attention",
+            linear.operands() | {"lengths": None},  # Padding has to be written, as zeros.
+            {"out": Result(self.results()["out"].shape, tile_format(self.out, linear.out.dtype))},
+            self.visible,
+            problem.batch,
+            head_dim=problem.head_dim,
+            cluster=cluster,
+            fast_accumulation=self.fast_accumulation,
+        )["out"]
+        return {"out": finish_format(written, self.out, None, card)}
 
 
 def _linear_layout(weight: Operand, hidden: int) -> Operand:
@@ -96,7 +163,8 @@ def multihead_attention(
     qkv_weight = operand("qkv_weight", qkv_weight, 2, "[3 * heads * head_dim, hidden]")
     weight = _linear_layout(qkv_weight, hidden)
     width = weight.shape[0] // 3
-    if width == 0 or width % checks.whole("num_heads", num_heads):
+    num_heads = checks.whole("num_heads", num_heads)
+    if width == 0 or width % num_heads:
         raise ValueError(f"num_heads must divide qkv_weight's width of {width}, got {num_heads}")
     if qkv_bias is not None:
         qkv_bias = checks.floats("qkv_bias", qkv_bias)
@@ -121,18 +189,14 @@ def multihead_attention(
     default = first_float_dtype(x, qkv_weight, qkv_bias, visible.bias)
     out = result_format("out_format", out_format, (*batch, length, width), default)
 
-    half = checks.F16 if out.dtype == checks.F16 else checks.BF16
-    qkv = linear(
+    op = MultiheadAttention(
+        visible,
+        out,
+        *softmax_scale(scale, width // num_heads),
         x,
         weight,
         qkv_bias,
-        out_format=half if isinstance(x, QArray) else x.dtype,
-        fast_accumulation=fast_accumulation,
-        lengths=lengths,
-        # A float32 projection is a library matmul, as it is in Paddle's op.
-        implementation=None
-        if implementation == "cuda" and x.dtype == checks.F32
-        else implementation,
-    ).reshape(*batch, length, 3, num_heads, width // num_heads)
-    op = PackedAttention(visible, out, *softmax_scale(scale, width // num_heads), qkv)
-    return op.bind(implementation)["out"]
+        num_heads,
+        checks.flag("fast_accumulation", fast_accumulation),
+    )
+    return (op.split if x.dtype == checks.F32 else op.bind)(implementation)["out"]

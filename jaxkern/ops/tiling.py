@@ -59,7 +59,7 @@ _FEW_ROWS = {Tiling(4, 8): (0.05, 72e3), Tiling(8, 16): (0.07, 60e3), Tiling(16,
 
 _LAUNCH = 1.7
 _L2_BYTES = 10.6e6  # In a µs, as is the next.
-_DRAM_BYTES = 2.9e6
+DRAM_BYTES = 2.9e6
 # A cluster lies in one group of multiprocessors. This many of each size fit on 132.
 _CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15, 9: 9}
 
@@ -133,7 +133,7 @@ def for_norm(problem: Problem, card: Card) -> Tiling | None:
     """None if no kernel holds a row, or if `linear` and then the norm's own kernel are faster."""
     times = norm_times(problem, card)
     # That kernel starts after a gap, and moves about 9 bytes for each value.
-    norm = 3.8 + 9 * problem.rows * problem.columns / _DRAM_BYTES
+    norm = 3.8 + 9 * problem.rows * problem.columns / DRAM_BYTES
     apart = min(linear_times(problem, card).values()) + norm
     best = min(times, key=times.__getitem__, default=None)
     return best if best and times[best] <= apart else None

@@ -15,9 +15,22 @@ from jaxkern.pytree import node, static
 _SCORES = "[batch, heads, query, key]"
 
 
-def _runs(ids: Any) -> Any:
-    """Numbers the runs of equal ids along the last axis, in NumPy or in JAX."""
-    return (ids != ids.__array_namespace__().roll(ids, 1, axis=-1)).cumsum(axis=-1)
+def _segments(ids: Any) -> jax.Array:
+    """`[..., length, 2]`: where each token's run of equal ids starts and ends."""
+    if isinstance(ids, jax.Array) and (sharding := jax.typeof(ids).sharding).spec[-1] is not None:
+        whole_rows = jax.sharding.PartitionSpec(*sharding.spec[:-1], None)
+        ids = jax.sharding.reshard(ids, sharding.update(spec=whole_rows))
+    # Compared in their own library, because NumPy's may have 64 bits.
+    return _bounds(ids != ids.__array_namespace__().roll(ids, 1, axis=-1))
+
+
+@jax.jit
+def _bounds(starts: jax.Array) -> jax.Array:
+    # The ends are the starts of the reversed ids, so one scan finds both.
+    both = jnp.stack([starts, jnp.roll(starts[..., ::-1], 1, axis=-1)], axis=-2)
+    places = jnp.where(both, jax.lax.broadcasted_iota(jnp.int32, both.shape, both.ndim - 1), 0)
+    first, last = jnp.unstack(jax.lax.cummax(places, axis=both.ndim - 1), axis=-2)
+    return jnp.stack([first, starts.shape[-1] - last[..., ::-1]], axis=-1)
 
 
 @node
@@ -26,7 +39,7 @@ class Visibility:
     mask: jax.Array | None
     query_lengths: jax.Array | None
     key_lengths: jax.Array | None
-    segment_ids: jax.Array | None  # Renumbered, so that no two runs share an id.
+    segments: jax.Array | None  # [..., length, 2]: where each token's segment starts and ends.
     # Query q sees keys q - window_left to q + window_right. None is no limit.
     window_left: int | None = static()
     window_right: int | None = static()
@@ -34,7 +47,16 @@ class Visibility:
     @property
     def separates_sequences(self) -> bool:
         """Whether there is padding or another segment, from which not even NaN may come."""
-        return any(x is not None for x in (self.query_lengths, self.key_lengths, self.segment_ids))
+        return any(x is not None for x in (self.query_lengths, self.key_lengths, self.segments))
+
+    @property
+    def arrays(self) -> list[jax.Array]:
+        """The bias and the mask, as far as they are given."""
+        return [x for x in (self.bias, self.mask) if x is not None]
+
+    @property
+    def has_window(self) -> bool:
+        return (self.window_left, self.window_right) != (None, None)
 
     def allowed(self, queries: int, keys: int) -> jax.Array | None:
         """Booleans that broadcast to `[..., heads, query, key]`, or None if all are allowed."""
@@ -48,9 +70,9 @@ class Visibility:
             terms.append(rows.is_real(self.query_lengths, queries)[..., None, :, None])
         if self.key_lengths is not None:
             terms.append(rows.is_real(self.key_lengths, keys)[..., None, None, :])
-        if self.segment_ids is not None:
-            ids = self.segment_ids
-            terms.append(ids[..., None, :, None] == ids[..., None, None, :])
+        if self.segments is not None:
+            first = self.segments[..., 0]
+            terms.append(first[..., None, :, None] == first[..., None, None, :])
         return functools.reduce(operator.and_, terms) if terms else None
 
 
@@ -100,12 +122,13 @@ def visibility(
     if mask is not None:
         mask = _over_scores("mask", checks.array("mask", mask), scores)
         checks.dtype("mask", mask.dtype, [jnp.dtype(bool)])
+    segments = None
     if segment_ids is not None:
         if queries != keys:
             raise ValueError(f"segment_ids needs as many keys as queries, got {keys} and {queries}")
         segment_ids = checks.wide_integers("segment_ids", segment_ids)
         checks.shape("segment_ids", segment_ids.shape, (*batch, queries), "[batch, length]")
-        segment_ids = jnp.asarray(_runs(segment_ids), jnp.int32)
+        segments = _segments(segment_ids)
     left, right = _window(local_window_size)
     right = 0 if checks.flag("is_causal", is_causal) else right
-    return Visibility(bias, mask, query_lengths, key_lengths, segment_ids, left, right)
+    return Visibility(bias, mask, query_lengths, key_lengths, segments, left, right)

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
-from jaxkern import dispatch
 from tests import oracles
+from tests.ops.attention_paths import run_on
 from tests.oracles import (
     BF16,
     F16,
@@ -19,6 +19,11 @@ from tests.oracles import (
     normal,
     stored,
 )
+
+
+@pytest.fixture(params=["xla", "portable", "hopper", "hopper-parts"])
+def run(request, monkeypatch):
+    return run_on(request, monkeypatch, request.param)
 
 
 def qkv(batch=2, queries=70, keys=None, heads=3, dim=32, kind="bf16", key_heads=None):
@@ -47,9 +52,12 @@ def check(out, query, key, value, roundings=1, dtype=None, **options):
         (300, 77, 128, "f16"),
         (5, 600, 80, "bf16"),
         (40, 40, 8, "bf16"),
+        (7, 7, 80, "bf16"),
+        (31, 20, 64, "f16"),
         (70, 70, 26, "bf16"),
         (70, 150, 256, "f16"),
         (33, 33, 136, "bf16"),
+        (200, 200, 80, "f16"),
         (1, 1, 8, "f32"),
         (65, 63, 26, "f32"),
         (129, 192, 64, "f32"),
@@ -86,12 +94,14 @@ def test_bias_and_mask_broadcast_by_shape(run, shape):
     check(run(jk.dot_product_attention, *inputs, mask=mask), *inputs, allowed=mask)
 
 
-@pytest.mark.parametrize(("dim", "bias_kind"), [(32, "bf16"), (64, "f16"), (128, "f32")])
-@pytest.mark.parametrize("pairwise", ["bias", "mask", "neither"])
+@pytest.mark.parametrize(
+    ("dim", "bias_kind"), [(32, "bf16"), (64, "f16"), (64, "f32"), (128, "f32"), (256, "f32")]
+)
+@pytest.mark.parametrize("pairwise", ["bias", "mask", "bias and mask", "neither"])
 def test_everything_at_once(run, dim, bias_kind, pairwise):
     inputs = qkv(3, 150, 700, heads=4, dim=dim, key_heads=2)
-    bias = stored(normal("bias", 1, 4, 150 if pairwise == "bias" else 1, 700), bias_kind)
-    mask = normal("mask", 3, 1, 150 if pairwise == "mask" else 1, 700) > -1
+    bias = stored(normal("bias", 1, 4, 150 if "bias" in pairwise else 1, 700), bias_kind)
+    mask = normal("mask", 3, 1, 150 if "mask" in pairwise else 1, 700) > -1
     query_lengths, key_lengths = np.array([150, 66, 140]), np.array([700, 650, 20])
     out = run(
         jk.dot_product_attention,
@@ -107,6 +117,68 @@ def test_everything_at_once(run, dim, bias_kind, pairwise):
     allowed = mask & (k >= q - 30) & (k <= q + 600)
     allowed &= (q < query_lengths.reshape(3, 1, 1, 1)) & (k < key_lengths.reshape(3, 1, 1, 1))
     check(out, *inputs, bias=bias, allowed=allowed, scale=-0.1)
+
+
+@pytest.mark.parametrize(("dim", "kind"), [(32, "f16"), (64, "bf16"), (80, "bf16")])
+@pytest.mark.parametrize("shape", [(1, 1, 197, 197), (2, 3, 197, 197), (2, 1, 1, 197)])
+def test_a_bias_in_the_dtype_of_the_inputs(run, dim, kind, shape):
+    inputs = qkv(queries=197, dim=dim, kind=kind)
+    bias = np.where(normal("hidden", *shape) > 1, -np.inf, 3 * normal("bias", *shape))
+    bias = bias.astype(inputs[0].dtype)
+    check(run(jk.dot_product_attention, *inputs, bias), *inputs, bias=bias)
+
+
+def test_a_padding_mask_with_holes(run):
+    inputs = qkv(batch=4, queries=300)
+    mask = (np.arange(300) < np.array([[300], [130], [1], [0]])) & (normal("holes", 4, 300) > -1)
+    mask[0, :200] = False
+    mask, lengths = mask[:, None, None], np.array([250, 300, 300, 300])
+    out = run(jk.dot_product_attention, *inputs, mask=mask, key_value_seq_lengths=lengths)
+    check(out, *inputs, allowed=mask & (np.arange(300) < lengths.reshape(4, 1, 1, 1)))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("length", [50, 120, 330])
+def test_many_ragged_sequences(run, length, dim):
+    """Each block of a persistent kernel takes several, and goes round its rings."""
+    batch = 8000 // length
+    inputs = qkv(batch, length, heads=6, key_heads=1, dim=dim)
+    lengths = np.random.default_rng(0).integers(0, length + 1, (2, batch))
+    real_queries, real_keys = np.arange(length) < lengths[..., None]
+    out = run(
+        jk.dot_product_attention,
+        *inputs,
+        query_seq_lengths=lengths[0],
+        key_value_seq_lengths=lengths[1],
+    )
+    check(out, *inputs, allowed=real_queries[:, None, :, None] & real_keys[:, None, None])
+
+
+@pytest.mark.parametrize("window", [(0, 0), (5, 0), (70, 200), (300, 1)])
+@pytest.mark.parametrize("dim", [32, 128])
+def test_windows(run, window, dim):
+    inputs = qkv(1, 700, 600, heads=2, dim=dim)
+    ahead = np.arange(600) - np.arange(700)[:, None]
+    out = run(jk.dot_product_attention, *inputs, local_window_size=window)
+    check(out, *inputs, allowed=(ahead >= -window[0]) & (ahead <= window[1]))
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(4, 4), (6, 2), (80, 1)])
+@pytest.mark.parametrize("bias_heads", [False, True])
+@pytest.mark.parametrize("path", ["xla", "portable", "portable-parts", "hopper", "hopper-parts"])
+def test_one_query(request, monkeypatch, path, heads, key_heads, bias_heads):
+    run = run_on(request, monkeypatch, path)
+    inputs = qkv(2, 1, 1500, heads, 64, key_heads=key_heads)
+    bias = stored(normal("bias", 2, heads if bias_heads else 1, 1, 1500), "f32")
+    lengths = np.array([1500, 90])
+    out, got = run(
+        jk.dot_product_attention, *inputs, bias, key_value_seq_lengths=lengths, return_residual=True
+    )
+    options = {"bias": bias, "allowed": np.arange(1500) < lengths.reshape(2, 1, 1, 1)}
+    check(out, *inputs, **options)
+    assert_rounded(
+        got, oracles.logsumexp(*inputs[:2], **options), slack=ROUNDING[np.dtype(BF16)][0]
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 70])
@@ -148,6 +220,51 @@ def test_nan_in_a_real_token_shows(run, kind):
     assert_array_equal(np.isnan(exact(out)).any((1, 3)), [[False, True, False], [False] * 3])
 
 
+SEGMENTS = np.repeat([4, 7, 4, 4, 9, 1, 7, 0], [3, 70, 1, 20, 1, 290, 64, 51])
+RUNS = np.cumsum(np.diff(SEGMENTS, prepend=4) != 0)
+
+
+@pytest.mark.parametrize(("dim", "kind"), [(32, "f16"), (64, "bf16"), (128, "bf16"), (64, "f32")])
+@pytest.mark.parametrize("extra", ["nothing", "causal", "bias"])
+def test_segments(run, dim, kind, extra):
+    inputs = qkv(queries=500, heads=2, dim=dim, kind=kind)
+    runs, lengths = np.stack([RUNS, RUNS[::-1]]), np.array([500, 400])
+    bias = stored(normal("bias", 500, 500), "bf16") if extra == "bias" else None
+    out = run(
+        jk.dot_product_attention,
+        *inputs,
+        bias,
+        segment_ids=np.stack([SEGMENTS, SEGMENTS[::-1]]),
+        key_value_seq_lengths=lengths,
+        is_causal=extra == "causal",
+    )
+    allowed = (runs[:, :, None] == runs[:, None]) & (np.arange(500) < lengths[:, None, None])
+    allowed &= np.tri(500, dtype=bool) | (extra != "causal")
+    check(out, *inputs, bias=0 if bias is None else bias, allowed=allowed[:, None])
+
+
+@pytest.mark.parametrize(("dim", "kind"), [(32, "f16"), (64, "bf16"), (128, "bf16"), (64, "f32")])
+@pytest.mark.parametrize("dirt", [np.nan, np.inf, 300.0])
+def test_other_segments_and_padding_change_no_bit(run, dim, kind, dirt):
+    inputs = qkv(1, 500, heads=2, dim=dim, kind=kind)
+    clean = (RUNS % 2 == 0) & (np.arange(500) < 470)
+
+    def attend(inputs):
+        lengths = {"query_seq_lengths": [470], "key_value_seq_lengths": [470]}
+        return exact(run(jk.dot_product_attention, *inputs, segment_ids=SEGMENTS[None], **lengths))
+
+    out = attend([jnp.where(clean[:, None, None], x, x * dirt) for x in inputs])
+    assert_array_equal(out[:, clean], attend(inputs)[:, clean])
+    assert not out[:, 470:].any()
+
+
+def test_nan_shows_in_its_own_segment(run):
+    query, key, value = qkv(1, 500, heads=1)
+    value = value.at[0, 80, 0, 5].set(np.nan)
+    out = run(jk.dot_product_attention, query, key, value, segment_ids=SEGMENTS[None])
+    assert_array_equal(np.isnan(exact(out)).any((0, 2, 3)), RUNS[80] == RUNS)
+
+
 def test_segments_keep_nan_out_of_results_and_gradients():
     inputs = qkv(batch=1, queries=9, kind="f32")
     ids = np.array([[4, 4, 4, 7, 7, 4, 4, 4, 4]])
@@ -177,6 +294,36 @@ def test_a_mask_with_all_scores_near_minus_100(run):
     check(
         run(jk.dot_product_attention, query, key, value, mask=mask), query, key, value, allowed=mask
     )
+
+
+@pytest.mark.parametrize("kind", ["bf16", "f16"])
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("rise", [3.0, 40.0, 3000.0])
+def test_scores_that_rise_from_tile_to_tile(run, kind, dim, rise):
+    query, key, value = qkv(1, 70, 900, heads=2, dim=dim, kind=kind)
+    query = query.at[..., 0].set(stored(dim**0.5 * (np.arange(70) % 3 - 1)[:, None], kind))
+    key = key.at[..., 0].set(stored(rise * np.linspace(-1, 1, 900)[:, None], kind))
+    check(run(jk.dot_product_attention, query, key, value), query, key, value, roundings=2)
+
+
+def test_enormous_scores(run):
+    query, key, value = qkv(queries=200, dim=64)
+    query, key = query * 2.0**40, key * 2.0**40
+    check(run(jk.dot_product_attention, query, key, value), query, key, value)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "f16"])
+@pytest.mark.parametrize("dim", [32, 64, 128])
+@pytest.mark.parametrize("own_score", [0, 8, 16, 25])
+def test_the_error_is_within_twice_that_of_jax_nn(run, kind, dim, own_score):
+    """With a high score for its own key, a query's result is nearly one value, without rounding."""
+    query, key, value = qkv(1, 400, heads=2, dim=dim, kind=kind)
+    query = (query + own_score / dim**0.5 * key).astype(key.dtype)
+    expected = oracles.attention(query, key, value)
+    with jax.default_matmul_precision(None):
+        theirs = oracles.relative_error(jax.nn.dot_product_attention(query, key, value), expected)
+    ours = oracles.relative_error(run(jk.dot_product_attention, query, key, value), expected)
+    assert ours <= 2 * theirs
 
 
 def test_large_float16_scores(run):
@@ -211,9 +358,8 @@ def test_an_offset_does_not_swamp_the_steps_of_an_input(run):
 def test_return_residual(run):
     inputs = qkv(kind="f16")
     _, got = run(jk.dot_product_attention, *inputs, is_causal=True, return_residual=True)
-    scores = np.einsum("bqhd,bkhd->bqhk", exact(inputs[0]), exact(inputs[1])) / 32**0.5
     assert got.dtype == F16
-    assert_rounded(got, np.log((np.exp(scores) * np.tri(70)[:, None]).sum(-1)))
+    assert_rounded(got, oracles.logsumexp(*inputs[:2], allowed=np.tri(70, dtype=bool)))
 
 
 @pytest.mark.parametrize("leading", [(), (2, 3)])
@@ -242,14 +388,11 @@ def test_float32_follows_the_matmul_precision(run, dim, bias_rows):
         assert oracles.relative_error(out, expected) < tolerance
 
 
-@pytest.mark.parametrize("hopper", [True, False])
 @pytest.mark.parametrize(
     ("queries", "keys", "dim"),
     [(1, 70, 8), (300, 1100, 64), (200, 600, 80), (520, 200, 32), (193, 257, 56)],
 )
-def test_tf32_on_each_kernel(run, monkeypatch, hopper, queries, keys, dim):
-    if not hopper:
-        monkeypatch.setattr(dispatch, "target_card", lambda: dispatch.Card((8, 0), 108))
+def test_tf32(run, queries, keys, dim):
     inputs = qkv(3, queries, keys, heads=4, dim=dim, kind="f32", key_heads=2)
     lengths = np.array([keys, keys // 2, 0]), np.array([queries, queries // 2 + 1, 1])
     real_keys, real_queries = (

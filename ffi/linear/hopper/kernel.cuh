@@ -18,8 +18,8 @@ namespace jaxkern::hopper {
 inline constexpr int kConsumerWarps = 2 * kWarpgroup / 32;
 inline constexpr int kThreads = 3 * kWarpgroup;
 
-// Named barriers. Each consumer has a turn of its own.
-enum : uint32_t { kTurn = 0, kBothConsumers = 2, kAll = 3 };
+// Named barriers. Each consumer has a turn, and one of its own.
+enum : uint32_t { kTurn = 0, kBothConsumers = 2, kAll = 3, kOwn = 4 };
 using NamedBarrier = cutlass::arch::NamedBarrier;
 
 template <class Output>
@@ -35,7 +35,7 @@ struct Params {
 template <class Loop, class Output>
 struct alignas(1024) Shared {
   typename Output::Shared output;
-  Ticket<Loop> tickets[2];
+  Ticket<Loop, Output> tickets[2];
   LoopBarriers barriers;
 };
 
@@ -43,7 +43,7 @@ template <class Loop, class Output>
 __device__ __forceinline__ void consume(const Params<Output>& params, Shared<Loop, Output>& shared,
                                         Loop& loop, int warp) {
   const int consumer = warp / 4, below = warp % 4 * 16;
-  Ticket<Loop>& ticket = shared.tickets[consumer];
+  Ticket<Loop, Output>& ticket = shared.tickets[consumer];
   const auto take_turn = [&] { NamedBarrier::sync(2 * kWarpgroup, kTurn + consumer); };
   const auto pass_turn = [&] { NamedBarrier::arrive(2 * kWarpgroup, kTurn + (consumer ^ 1)); };
   if (consumer == 1) pass_turn(), loop.skip();
@@ -53,10 +53,9 @@ __device__ __forceinline__ void consume(const Params<Output>& params, Shared<Loo
 #pragma unroll 1
   for (uint32_t phase = 0;; phase ^= 1) {
     ticket.filled.wait(phase);
-    // The shuffles tell the compiler that these are the same across the warp.
-    const int top = __shfl_sync(~0u, ticket.row, 0), column = __shfl_sync(~0u, ticket.column, 0);
+    const int top = uniform(ticket.row), column = uniform(ticket.column);
     if (top < 0) {
-      if (top == Ticket<Loop>::kEnd) take_turn();  // No barrier is left half arrived.
+      if (top == Ticket<Loop, Output>::kEnd) take_turn();  // No barrier is left half arrived.
       break;
     }
 
@@ -64,8 +63,8 @@ __device__ __forceinline__ void consume(const Params<Output>& params, Shared<Loo
     loop.multiply(sums, pass_turn);
     loop.skip();
 
-    output.prepare(top + below, column);
-    auto values = apply_ticket(sums, ticket, below, params.product);
+    auto values = output.take(TileSums<Loop, Output>{sums, ticket, params.product, below},
+                              top + below, column);
     ticket.used.arrive();
     output.finish(values, top + below, column);
     if constexpr (Loop::kHoldsSums) memcpy(sums, values.at, sizeof(sums));
@@ -79,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<Loop, Output>*>(memory);
   const LoopPlan& plan = params.plan;
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   const auto start_together = [&] {
     __syncwarp();
     if (plan.cluster > 1) {
@@ -110,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
       loop.drain();
     } else {
-      hand_out_tickets(params.product, tile, shared.tickets);
+      hand_out_tickets(params.product, params.output, tile, shared.tickets);
     }
   } else {
     if (cute::elect_one_sync()) {

@@ -5,10 +5,9 @@
 
 namespace jaxkern::hopper {
 
-inline constexpr int kSharedBytes = 227 * 1024;
-
 template <class Loop, class Output, class Args>
-cudaError_t launch(const Product& product, const Args& args, int cluster, cudaStream_t stream) {
+cudaError_t launch(const Product& product, const Args& args, int cluster, cudaStream_t stream,
+                   int row_step = Loop::kRows) {
   const auto kernel = matmul_kernel<Loop, Output>;
   cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
   attribute.val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
@@ -20,6 +19,7 @@ cudaError_t launch(const Product& product, const Args& args, int cluster, cudaSt
                             .numAttrs = 1};
   Params<Output> params{.product = product};
   params.plan.cluster = cluster;
+  params.plan.row_step = row_step;
   // Many small tiles side by side lose more by keeping in step than they gain by sharing.
   params.plan.sharers = Output::kHoldsRows && Loop::kRows == 64 ? 1 : cluster;
   // A cluster lies in one group of multiprocessors, so large ones leave some of them idle.
@@ -36,7 +36,7 @@ cudaError_t launch(const Product& product, const Args& args, int cluster, cudaSt
   }
 
   const int across = Output::kHoldsRows ? 1 : ceil_div(product.columns, Loop::kColumns);
-  const int down = ceil_div(product.rows, Loop::kRows * (Output::kHoldsRows ? 1 : cluster));
+  const int down = ceil_div(params.plan.tiles_down, Output::kHoldsRows ? 1 : cluster);
   params.schedule.across = across;
   params.schedule.per_band = Schedule::kBand * across;
   config.gridDim.y = std::min<int64_t>(int64_t{down} * across, room);

@@ -1,13 +1,13 @@
 // `linear` on Hopper: each tile is activated and stored by itself.
 #pragma once
 
+#include "common/hopper/staging.cuh"
 #include "linear/hopper/launch.cuh"
-#include "linear/hopper/staging.cuh"
 
 namespace jaxkern::hopper {
 
 template <class Values>
-class ActivatedOutput {
+class ActivatedOutput : public WithoutNotes {
  public:
   static constexpr bool kHoldsRows = false;
   // The large tiles gain more from a further stage of the ring than from a second box.
@@ -38,8 +38,12 @@ class ActivatedOutput {
   __device__ ActivatedOutput(const Product&, const Params& params, Shared& shared, int warp)
       : params_(params), boxes_(shared.staging[warp]), factor_(static_factor(params.output.out)) {}
 
-  // These follow a tile's main loop, before and after the scales. `row` is the first of this warp.
-  __device__ void prepare(int row, int column) {}
+  // These follow a tile's main loop, and the first may read its ticket. `row` is the first of this
+  // warp.
+  template <class Sums>
+  __device__ __forceinline__ Values take(const Sums& sums, int row, int column) {
+    return sums.values();
+  }
 
   __device__ __forceinline__ void finish(Values& values, int row, int column) {
     activate_and_store(values, params_.output, factor_, [&](auto tag, auto round) {

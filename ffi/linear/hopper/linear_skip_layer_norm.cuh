@@ -4,16 +4,16 @@
 // them in the exchange with the other blocks.
 #pragma once
 
+#include "common/hopper/staging.cuh"
 #include "common/row/grid.cuh"
 #include "linear/hopper/exchange.cuh"
 #include "linear/hopper/launch.cuh"
-#include "linear/hopper/staging.cuh"
 #include "norm/deviation.cuh"
 
 namespace jaxkern::hopper {
 
 template <class Values>
-class NormalizedOutput {
+class NormalizedOutput : public WithoutNotes {
  public:
   static constexpr bool kHoldsRows = true;
   static constexpr int kColumns = Values::kColumns;
@@ -96,7 +96,13 @@ class NormalizedOutput {
     NamedBarrier::sync(2 * kWarpgroup, kBothConsumers);
   }
 
-  __device__ __forceinline__ void prepare(int row, int column) {
+  template <class Sums>
+  __device__ __forceinline__ Values take(const Sums& sums, int row, int column) {
+    request_skip(row, column);
+    return sums.values();
+  }
+
+  __device__ __forceinline__ void request_skip(int row, int column) {
     const Source& skip = params_.norm.skip;
     if (!skip.data) return;
     boxes_.request(arrivals_, params_.skip, skip.dtype, row, column, params_.hurries);

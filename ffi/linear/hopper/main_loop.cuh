@@ -12,20 +12,14 @@
 #include <cute/arch/copy_sm90.hpp>
 #include <utility>
 
-#include "common/wgmma.cuh"
-#include "linear/hopper/tensor_map.h"
+#include "common/hopper/tensor_map.h"
+#include "common/hopper/wgmma.cuh"
 #include "linear/linear.h"
 
 namespace jaxkern::hopper {
 
 inline constexpr int kStageDepthBytes = kSwizzleBytes;
 inline constexpr int kMaxStages = 12;
-
-template <DType T>
-using CuteElement =
-    std::conditional_t<byte_width(T) == 1,
-                       std::conditional_t<T == DType::kI8, int8_t, cute::float_e4m3_t>,
-                       std::conditional_t<T == DType::kBF16, cute::bfloat16_t, cute::half_t>>;
 
 // The copy engine is slow to fill rows beyond a matrix with zeros. So the last tile has a map of
 // its own, whose box holds only the rows that are left. The rest of its stage gives arbitrary sums.
@@ -40,6 +34,8 @@ struct LoopPlan {
   int steps;  // The stages that a tile passes through.
   Divisor stages;
   int cluster;
+  int row_step;  // From one tile to the next, which may overlap if every row is real.
+  int tiles_down;
   // The blocks that take turns at loading their common operand for each other: all, or one.
   Divisor sharers;
   Edge x;
@@ -68,8 +64,9 @@ struct LoopBarriers {
   }
 };
 
-// With kPromote, sums leave the tensor core's short float8 accumulator after every two stages.
-template <DType kInput, int kTileRows, int kTileColumns, bool kPromote>
+// With kPromote, sums leave the tensor core's short float8 accumulator after every two stages. The
+// weight may be kStacked matrices, from each of which a tile takes an equal, whole share.
+template <DType kInput, int kTileRows, int kTileColumns, bool kPromote, int kStacked = 1>
 class MainLoop {
  public:
   static constexpr int kRows = kTileRows;
@@ -79,28 +76,48 @@ class MainLoop {
 
   // Whether `multiply` seems to read the old sums, so that a caller can keep its values in their
   // registers. Otherwise the compiler spills while it converts integers. Floats are faster without.
-  static constexpr bool kHoldsSums = kInput == DType::kI8;
+  static constexpr bool kHoldsSums = kInput == DType::kI8 && kStacked == 1;
 
   // A thread's part of one slab, in the order of a Fragment.
   using Slab = std::conditional_t<kInput == DType::kI8, uint32_t, float>[kColumns / 2];
 
-  // Completes a plan that has its cluster and its sharers.
+  // Completes a plan that has its cluster, its sharers and its row step.
   static cudaError_t fit(LoopPlan& plan, Operands& operands, const Product& product,
                          int ring_bytes) {
     const int depth_bytes = product.depth * byte_width(kInput);
     plan.steps = ceil_div(depth_bytes, kStageDepthBytes);
+    plan.tiles_down = ceil_div(product.rows, plan.row_step);
     plan.stages = std::min(ring_bytes / kStageBytes, kMaxStages);
-    const auto tiled = [&](Maps& maps, Edge& edge, const Source& source, int rows, int tile_rows) {
-      edge.row = (rows - 1) / tile_rows * tile_rows;
+    const auto tiled = [&](Maps& maps, Edge& edge, const Source& source, int rows, int tile_rows,
+                           int step) {
+      edge.row = (rows - 1) / step * step;
       edge.bytes = (rows - edge.row) * kStageDepthBytes;
       const auto map = [&](CUtensorMap& map, int box_rows) {
-        return describe(map, source.data, rows, depth_bytes, box_rows, kStageDepthBytes);
+        return describe(map, source.data,
+                        {{depth_bytes, kStageDepthBytes}, {rows, box_rows, depth_bytes}});
       };
       return first_error({map(maps[0], tile_rows), map(maps[1], rows - edge.row)});
     };
-    return first_error(
-        {tiled(operands.x, plan.x, product.x, product.rows, kRows),
-         tiled(operands.weight, plan.weight, product.weight, product.columns, kColumns)});
+    const auto stacked = [&](Maps& maps) {
+      const int64_t rows = product.columns / kStacked;
+      const cudaError_t status = describe(maps[0], product.weight.data,
+                                          {{depth_bytes, kStageDepthBytes},
+                                           {rows, kColumns / kStacked, depth_bytes},
+                                           {kStacked, kStacked, rows * depth_bytes}});
+      maps[1] = maps[0];
+      return status;
+    };
+    return first_error({tiled(operands.x, plan.x, product.x, product.rows, kRows, plan.row_step),
+                        kStacked > 1 ? stacked(operands.weight)
+                                     : tiled(operands.weight, plan.weight, product.weight,
+                                             product.columns, kColumns, kColumns)});
+  }
+
+  // The row of the weight that gives column `i` of the tile at `column`.
+  __device__ static int weight_row(const Product& product, unsigned column, unsigned i) {
+    constexpr unsigned kShare = kColumns / kStacked;
+    if (kStacked == 1) return column + i;
+    return i / kShare * (product.columns / kStacked) + column / kStacked + i % kShare;
   }
 
   // `ring` starts on a multiple of 1,024 bytes, after which the swizzle repeats.
@@ -212,14 +229,19 @@ class MainLoop {
   }
 
   __device__ Operand weight_at(const Operands& operands, int column) const {
+    if (kStacked > 1) return {operands.weight, column / kStacked, kXBytes, kWeightBytes};
     return at(operands.weight, plan_.weight, column, kXBytes, kWeightBytes);
   }
 
   template <class Copy, class... Mask>
   __device__ __forceinline__ void copy(const Operand& operand, int step, Copy, Mask... mask) const {
-    Copy::copy(operand.map, reinterpret_cast<uint64_t*>(&barriers_.full[stage_]), mask...,
-               static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-               place(stage_) + operand.offset, step * kStageDepthBytes, operand.first_row);
+    const auto start = [&](auto... matrix) {
+      Copy::copy(operand.map, reinterpret_cast<uint64_t*>(&barriers_.full[stage_]), mask...,
+                 static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                 place(stage_) + operand.offset, step * kStageDepthBytes, operand.first_row,
+                 matrix...);
+    };
+    kStacked > 1 && operand.offset == kXBytes ? start(0) : start();
   }
 
   // `shared(step)` follows each load that this block makes for its cluster.
@@ -231,7 +253,7 @@ class MainLoop {
         barriers_.empty[stage_].wait(phase_ ^ 1);
         if (cute::elect_one_sync()) {
           barriers_.full[stage_].arrive_and_expect_tx(own.bytes + common.bytes);
-          copy(own, step, cute::SM90_TMA_LOAD_2D{});
+          copy(own, step, cute::SM90_TMA_LOAD{});
           load_common(step);
         }
         __syncwarp();
@@ -240,11 +262,11 @@ class MainLoop {
     // Two loops, because a branch in one takes as long as a small tile's wgmma.
     const int sharers = plan_.sharers.value();
     if (sharers == 1) {
-      return each_step([&](int step) { copy(common, step, cute::SM90_TMA_LOAD_2D{}); });
+      return each_step([&](int step) { copy(common, step, cute::SM90_TMA_LOAD{}); });
     }
     each_step([&](int step) {
       if (step - plan_.sharers.divide(step) * sharers != blockIdx.x) return;
-      copy(common, step, cute::SM90_TMA_LOAD_MULTICAST_2D{}, uint16_t((1 << sharers) - 1));
+      copy(common, step, cute::SM90_TMA_LOAD_MULTICAST{}, uint16_t((1 << sharers) - 1));
       shared(step);
     });
   }

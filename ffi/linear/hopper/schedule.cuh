@@ -13,10 +13,11 @@ namespace jaxkern::hopper {
 template <int kRows>
 class RealStretches {
  public:
-  __device__ __forceinline__ explicit RealStretches(const Product& product) : product_(product) {}
+  __device__ __forceinline__ RealStretches(const Product& product, const LoopPlan& plan)
+      : product_(product), plan_(plan) {}
 
   __device__ __forceinline__ int count() {
-    if (!product_.real.lengths) return ceil_div(product_.rows, kRows);
+    if (!product_.real.lengths) return plan_.tiles_down;
     int total = 0;
 #pragma unroll 1
     for (int start = 0; start < product_.rows; start += kWindow) total += __popc(look(start));
@@ -24,7 +25,7 @@ class RealStretches {
   }
 
   __device__ __forceinline__ int first_row(int number) {
-    if (!product_.real.lengths) return number * kRows;
+    if (!product_.real.lengths) return number * plan_.row_step;
 #pragma unroll 1
     while (number < before_ || number >= before_ + __popc(real_)) {
       const bool back = number < before_;
@@ -46,6 +47,7 @@ class RealStretches {
   }
 
   const Product& product_;
+  const LoopPlan& plan_;
   int start_ = -kWindow;
   unsigned real_ = 0;
   int before_ = 0;  // The real stretches before the window.
@@ -72,7 +74,7 @@ class Walk {
       : product_(product),
         plan_(plan),
         schedule_(schedule),
-        stretches_(product),
+        stretches_(product, plan),
         count_(stretches_.count()),
         unit_(blockIdx.y) {
     locate();

@@ -8,8 +8,8 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "linear/hopper/tensor_map.h"
-#include "linear/output_stage.cuh"
+#include "common/fragment.cuh"
+#include "common/hopper/tensor_map.h"
 
 namespace jaxkern::hopper {
 
@@ -20,8 +20,8 @@ __host__ __device__ constexpr int box_row_bytes(DType dtype) { return is_code(dt
 inline cudaError_t describe_boxes(CUtensorMap& map, const void* data, DType dtype, int rows,
                                   int columns) {
   if (!data) return cudaSuccess;
-  return describe(map, data, rows, int64_t{columns} * byte_width(dtype), kBoxRows,
-                  box_row_bytes(dtype));
+  const int64_t row_bytes = int64_t{columns} * byte_width(dtype);
+  return describe(map, data, {{row_bytes, box_row_bytes(dtype)}, {rows, kBoxRows, row_bytes}});
 }
 
 template <class Values, int kBytes>
@@ -42,10 +42,11 @@ class Staging {
 
   __device__ explicit Staging(Memory& memory) : memory_(memory) {}
 
-  // `round` is as for store_rounded, and `row` is the first of this warp.
-  template <DType T, class Round>
+  // `round` is as for store_rounded, and `row` is the first of this warp. `outer` is the place
+  // along any further axes of the map.
+  template <DType T, class Round, class... Outer>
   __device__ __forceinline__ void write(Values& values, const CUtensorMap& map, int row, int column,
-                                        Round round) {
+                                        Round round, Outer... outer) {
     constexpr Boxes kBoxes(T);
     const Place<T> place(memory_);
 #pragma unroll
@@ -53,13 +54,14 @@ class Staging {
       using Bits = decltype(round(0.f, 0.f, 0));
       const auto pairs = Array<Bits, kBoxes.pairs()>::of([&](int p) {
         const int r = kBoxes.row_of(box, p), i = kBoxes.value_of(box, p);
-        return round(values(r, i), values(r, i + 1), r);
+        return i < Values::kEach ? round(values(r, i), values(r, i + 1), r) : Bits{};
       });
       // The copy that last used this place must have read it.
       box == 0 ? cute::tma_store_wait<0>() : cute::tma_store_wait<kBoxes.held() - 1>();
       __syncwarp();
 #pragma unroll
       for (int p = 0; p < kBoxes.pairs(); p += byte_width(T) == 2 ? 4 : 1) {
+        if (kBoxes.value_of(box, p) >= Values::kEach) break;
         if constexpr (byte_width(T) == 2) {
           cute::SM90_U32x4_STSM_N::copy(pairs[p], pairs[p + 1], pairs[p + 2], pairs[p + 3],
                                         place.pair(box, p));
@@ -68,8 +70,8 @@ class Staging {
         }
       }
       hand_over([&] {
-        cute::SM90_TMA_STORE_2D::copy(&map, at(kBoxes, box), kBoxes.byte(box, column),
-                                      kBoxes.row(box, row));
+        cute::SM90_TMA_STORE::copy(&map, at(kBoxes, box), kBoxes.byte(box, column),
+                                   kBoxes.row(box, row), outer...);
         cute::tma_store_arrive();
       });
     }
@@ -149,7 +151,8 @@ class Staging {
 
     __device__ constexpr int columns() const { return element_bytes == 4 ? 32 : 64; }
     __device__ constexpr int count() const {
-      return Values::kSlabs * Values::kColumns / 64 * (element_bytes == 4 ? 2 : 1);
+      return Values::kSlabs *
+             (element_bytes == 4 ? Values::kColumns / 32 : ceil_div(Values::kColumns, 64));
     }
     __device__ constexpr int held() const {
       return kBytes / kBoxRows / 128 * (row_bytes == 64 ? 2 : 1);

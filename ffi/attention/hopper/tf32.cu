@@ -10,10 +10,11 @@
 #include <cutlass/arch/barrier.h>
 
 #include <algorithm>
-#include <utility>
 
+#include "attention/blocks.cuh"
+#include "attention/hopper/products.cuh"
 #include "attention/output.cuh"
-#include "common/wgmma.cuh"
+#include "attention/score_rule.cuh"
 
 namespace jaxkern::hopper {
 namespace {
@@ -41,7 +42,7 @@ template <int kDim, int kThreads>
 class Patches {
  public:
   __device__ Patches(unsigned thread, const HeadRows& head, int first)
-      : thread_(opaque(thread)),
+      : thread_(thread),
         source_(head.data + (first + token()) * head.stride + chunk() * 16),
         rows_(chunk() * 16 < head.bytes ? head.end - first - token() : 0) {}
 
@@ -57,7 +58,8 @@ class Patches {
     rows_ -= kTile;
   }
 
-  __device__ __forceinline__ void store(Operand<kTile, kDim>& tile) const {
+  __device__ __forceinline__ void store(Operand<kTile, kDim>& tile) {
+    thread_ = opaque(thread_);
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i) {
       tile.set(token() + i / 4 * kApart + i % 4 * 2, chunk(),
@@ -65,7 +67,8 @@ class Patches {
     }
   }
 
-  __device__ __forceinline__ void store_transposed(Operand<kDim, kTile>& tile) const {
+  __device__ __forceinline__ void store_transposed(Operand<kDim, kTile>& tile) {
+    thread_ = opaque(thread_);
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i) {
       const int first = i / 4 * 4, c = i % 4;
@@ -82,7 +85,7 @@ class Patches {
   __device__ int token() const { return thread_ / kChunks / 2 * 8 + thread_ / kChunks % 2; }
   __device__ uint32_t at(int row, int channel) const { return Tf32::round(words_[row][channel]); }
 
-  const unsigned thread_;
+  unsigned thread_;  // Made opaque before each store, or its addresses would be kept, and spill.
   const char* source_;
   int rows_;
   Words<4> words_[4 * kCount];
@@ -103,33 +106,19 @@ struct Shared {
   cutlass::arch::ClusterBarrier stored;  // A phase ends when a tile is whole.
 };
 
-// sums = a b, or with `add` sums += a b. `a` is a descriptor or four registers.
-template <int N, class... A>
-__device__ __forceinline__ void multiply(float (&sums)[N][4], bool add, uint64_t b, A... a) {
-  namespace gmma = cute::SM90::GMMA;
-  using T = cute::tfloat32_t;
-  using Tile = cute::tuple<cute::Int<kTile>, cute::Int<8 * N>, cute::Int<8>>;
-  using Atom =
-      std::conditional_t<sizeof...(A) == 1, decltype(gmma::ss_op_selector<T, T, float, Tile>()),
-                         decltype(gmma::rs_op_selector<T, T, float, Tile>())>;
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    Atom::fma(a..., b, sums[kIndex / 4][kIndex % 4]...,
-              add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
-  }(std::make_integer_sequence<int, 4 * N>{});
-}
-
 // A block has no other beside it to hide its start. So as it ends, it calls into L2 what the block
 // that is about to start reads first: a row of Q, or of its first keys or values, for each thread.
 template <int kQueries, int kBlocks>
-__device__ __forceinline__ void prefetch_successor(const AttentionArgs& args) {
+__device__ __forceinline__ void prefetch_successor(const AttentionArgs& args, const Runs& runs) {
   unsigned multiprocessors;
   asm("mov.u32 %0, %%nsmid;" : "=r"(multiprocessors));
   const unsigned block = blockIdx.x + multiprocessors * kBlocks;
   if (block >= gridDim.x) return;
-  const Run next(args, block, kQueries, Tf32::kBytes);
+  const Run next = runs.at(args, block);
+  const RunRows rows{args, next, Tf32::kBytes};
   const int other = threadIdx.x - kQueries;
-  const HeadRows head = other < 0 ? next.queries() : other % 2 ? next.values() : next.keys();
-  const int row = other < 0 ? next.first_query + threadIdx.x : next.first_key + other / 2;
+  const HeadRows head = other < 0 ? rows.queries() : other % 2 ? rows.values() : rows.keys();
+  const int row = other < 0 ? next.queries.first + threadIdx.x : next.keys.first + other / 2;
   if (row >= head.end) return;
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(head.data + row * head.stride),
                "r"(head.bytes));
@@ -137,7 +126,8 @@ __device__ __forceinline__ void prefetch_successor(const AttentionArgs& args) {
 
 template <int kDim, int kGroups, int kBlocks, bool kPairwise>
 __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
-    tf32_attention_kernel(const __grid_constant__ AttentionArgs args) {
+    tf32_attention_kernel(const __grid_constant__ AttentionArgs args,
+                          const __grid_constant__ Runs runs) {
   constexpr unsigned kThreads = kGroups * kWarpgroup;
   constexpr unsigned kStages = Shared<kDim, kGroups>::kStages;
   constexpr int kTermTiles = kTermKeys / kTile;
@@ -148,29 +138,32 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
   if (threadIdx.x == 0) stored.init(kThreads / 32);
   __syncthreads();
 
-  const Run run(args, blockIdx.x, kGroups * kTile, Tf32::kBytes);
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
-  const int group_query = run.first_query + group * kTile, warp_query = run.first_query + warp * 16;
+  const Run run = runs.at(args, blockIdx.x);
+  const RunRows rows{args, run, Tf32::kBytes};
+  const ScoreRule rule(args, run);
+  const int warp = uniform(threadIdx.x / 32), group = warp / 4;
+  const int group_query = run.queries.first + group * kTile,
+            warp_query = run.queries.first + warp * 16;
 
   // One half of the block moves K, and the other V.
   const bool moves_keys = group < kGroups / 2;
   Patches<kDim, kThreads / 2> patches(threadIdx.x % (kThreads / 2),
-                                      moves_keys ? run.keys() : run.values(), run.first_key);
+                                      moves_keys ? rows.keys() : rows.values(), run.keys.first);
   const auto store_tile = [&](unsigned tile, int key) {
     moves_keys ? patches.store(shared.in.key[tile % kStages])
                : patches.store_transposed(shared.in.value[tile % kStages]);
-    if (tile % kTermTiles == 0) run.fill_terms<kTile>(shared.in.terms[tile / kTermTiles % 2], key);
+    if (tile % kTermTiles == 0) rule.fill_terms<kTile>(shared.in.terms[tile / kTermTiles % 2], key);
     cutlass::arch::fence_view_async_shared();
     __syncwarp();
     if (threadIdx.x % 32 == 0) stored.arrive();
-    patches.load_next(args.key_stride);
+    patches.load_next(args.key_strides.token);
   };
 
-  Patches<kDim, kWarpgroup> queries(threadIdx.x % kWarpgroup, run.queries(), group_query);
-  queries.load_next(args.query_stride);
-  patches.load_next(args.key_stride);
+  Patches<kDim, kWarpgroup> queries(threadIdx.x % kWarpgroup, rows.queries(), group_query);
+  queries.load_next(args.query_strides.token);
+  patches.load_next(args.key_strides.token);
   queries.store(shared.in.query[group]);
-  store_tile(0, run.first_key);
+  store_tile(0, run.keys.first);
 
   using Turn = cutlass::arch::NamedBarrier;
   const auto pass_turn = [&] { Turn::arrive(2 * kWarpgroup, (group + 1) % kGroups); };
@@ -179,21 +172,21 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
   OnlineSoftmax softmax;
   float out[kDim / 8][4] = {};
   unsigned tile = 0;
-  for (int key = run.first_key; key < run.end_key; key += kTile, ++tile) {
+  for (int key = run.keys.first; key < run.keys.end; key += kTile, ++tile) {
     // Every warp has stored its part of this tile, and so is done with the one two before it.
     stored.wait(tile % 2);
     if (kStages == 2) __syncthreads();
-    if (key + kTile < run.end_key) store_tile(tile + 1, key + kTile);
+    if (key + kTile < run.keys.end) store_tile(tile + 1, key + kTile);
 
     Turn::sync(2 * kWarpgroup, group);
-    if (group_query < run.end_query && key - (group_query + kTile - 1) <= args.window_right &&
+    if (group_query < run.queries.end && key - (group_query + kTile - 1) <= args.window_right &&
         group_query - (key + kTile - 1) <= args.window_left) {
       Scores<kTile / 8> scores;
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kDim / 8; ++step) {
-        multiply(scores, step > 0, shared.in.key[tile % kStages].step(step),
-                 shared.in.query[group].step(step));
+        multiply<cute::tfloat32_t>(scores, step > 0, shared.in.key[tile % kStages].step(step),
+                                   shared.in.query[group].step(step));
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
@@ -201,8 +194,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
       pass_turn();
 
       const float* terms = shared.in.terms[tile / kTermTiles % 2] + tile % kTermTiles * kTile;
-      run.rule.apply<kPairwise>(scores, warp_query, key,
-                                run.rule.has_terms(key + kTile) ? terms : nullptr);
+      rule.apply<kPairwise>(scores, warp_query, key, rule.has_terms(key + kTile) ? terms : nullptr);
       softmax.update(scores, out);
       uint32_t weights[kTile / 8][4];
 #pragma unroll
@@ -215,7 +207,8 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
 #pragma unroll
       for (int step = 0; step < kTile / 8; ++step) {
         const uint32_t* p = weights[step];
-        multiply(out, true, shared.in.value[tile % kStages].step(step), p[0], p[1], p[2], p[3]);
+        multiply<cute::tfloat32_t>(out, true, shared.in.value[tile % kStages].step(step), p[0],
+                                   p[1], p[2], p[3]);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
@@ -224,7 +217,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
       pass_turn();
     }
   }
-  prefetch_successor<kGroups * kTile, kBlocks>(args);
+  prefetch_successor<kGroups * kTile, kBlocks>(args, runs);
   if (group == 0) Turn::sync(2 * kWarpgroup, 0);  // Takes the last turn, which nobody needs.
   __syncthreads();                                // The staged result overwrites the tiles.
   write_rows<Tf32, kDim>(args, run, warp_query, softmax, out, static_factor(args.out),
@@ -239,18 +232,16 @@ cudaError_t launch(const AttentionArgs& args, cudaStream_t stream) {
 }
 
 }  // namespace
-}  // namespace jaxkern::hopper
 
-namespace jaxkern {
-
-cudaError_t attention_in_tf32_on_hopper(const AttentionArgs& args, cudaStream_t stream) {
-  // With few tiles, a block's start and end outweigh the faster products.
-  if (std::min(args.queries, args.keys) < 3 * hopper::kTile) {
+cudaError_t attention_in_tf32(const AttentionArgs& args, cudaStream_t stream) {
+  // With few tiles, a block's start and end outweigh the faster products. Only the portable
+  // kernel keeps segments apart.
+  if (std::min(args.queries, args.keys) < 3 * kTile || args.segments) {
     return attention_on_floats(args, stream);
   }
-  if (args.head_dim <= 32) return hopper::launch<32, 2, 2>(args, stream);
-  if (args.head_dim <= 64) return hopper::launch<64, 4, 1>(args, stream);
-  return hopper::launch<128, 2, 1>(args, stream);
+  if (args.head_dim <= 32) return launch<32, 2, 2>(args, stream);
+  if (args.head_dim <= 64) return launch<64, 4, 1>(args, stream);
+  return launch<128, 2, 1>(args, stream);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::hopper

@@ -1,0 +1,50 @@
+// What the kernels share whose blocks take one run each, and load its tokens themselves.
+#pragma once
+
+#include "attention/run.cuh"
+
+namespace jaxkern {
+
+// The tokens of one head up to `end`, as rows of `bytes` bytes that are `stride` bytes apart.
+struct HeadRows {
+  const char* data;
+  int64_t stride;
+  int bytes;
+  int end;
+};
+
+struct RunRows {
+  const AttentionArgs& args;
+  const Run& run;
+  int element_bytes;
+
+  __device__ HeadRows queries() const {
+    return of(args.query, args.query_strides, run.head, run.queries);
+  }
+  __device__ HeadRows keys() const {
+    return of(args.key, args.key_strides, run.key_head, run.keys);
+  }
+  __device__ HeadRows values() const {
+    return of(args.value, args.key_strides, run.key_head, run.keys);
+  }
+
+  __device__ HeadRows of(const char* data, const Strides& strides, int head, Span tokens) const {
+    return {data + strides.at(run.batch, 0, head), strides.token, args.head_dim * element_bytes,
+            tokens.end};
+  }
+};
+
+// `pairwise` is the kernel for a bias or a mask that depends on the query.
+template <class Kernel>
+cudaError_t launch_runs(Kernel plain, Kernel pairwise, const AttentionArgs& args, int queries,
+                        int threads, int shared_bytes, cudaStream_t stream) {
+  const Kernel kernel = args.is_pairwise() ? pairwise : plain;
+  const cudaError_t status =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  if (status != cudaSuccess) return status;
+  const Runs runs(args, queries);
+  kernel<<<runs.count(), threads, shared_bytes, stream>>>(args, runs);
+  return cudaGetLastError();
+}
+
+}  // namespace jaxkern
