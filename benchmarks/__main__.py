@@ -6,6 +6,7 @@ import jax
 
 from benchmarks import (
     attention,
+    attention_shapes,
     embedding,
     harness,
     linear,
@@ -25,6 +26,7 @@ OPS = {
     "linear": linear,
     "linear_shapes": linear_shapes,
     "attention": attention,
+    "attention_shapes": attention_shapes,
 }
 
 
@@ -43,7 +45,7 @@ def main() -> None:
             print(report, end="\n\n", flush=True)
     for name, module in OPS.items():
         if name in chosen:
-            rows = [harness.run(case) for case in module.cases()]
+            rows = list(harness.run(module.cases()))
             print(table.as_text(harness.HEADER, rows), end="\n\n", flush=True)
 
 

@@ -4,29 +4,58 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxkern as jk
 from benchmarks import linear
 from benchmarks.harness import Case, normal
+from jaxkern.checks import Shape
 from jaxkern.demo import plain
 
 
-def _cudnn(q: Any, k: Any, v: Any, bias: Any = None, **options: Any) -> jax.Array:
+def _in_jax(fast: bool, q: Any, k: Any, v: Any, bias: Any = None, **options: Any) -> jax.Array:
+    """`fast` asks for cuDNN where there is one."""
     if bias is not None:  # cuDNN does not broadcast along the queries.
         bias = jnp.broadcast_to(bias, (*bias.shape[:2], q.shape[1], k.shape[1]))
-    implementation = plain.attention_implementation(q.shape[-1])
-    return jax.nn.dot_product_attention(q, k, v, bias, **options, implementation=implementation)
+        options["mask" if bias.dtype == bool else "bias"] = bias
+    implementation = plain.attention_implementation(q.shape[-1]) if fast else "xla"
+    return jax.nn.dot_product_attention(q, k, v, **options, implementation=implementation)
 
 
-def _case(shape: tuple[int, ...], note: str = "", *bias: jax.Array, **options: Any) -> Case:
-    args = (*(normal(seed, *shape) for seed in range(3)), *bias)
+def _ours(q: Any, k: Any, v: Any, bias: Any = None, **options: Any) -> jax.Array:
+    if bias is not None:
+        options["mask" if bias.dtype == bool else "bias"] = bias
+    return jk.dot_product_attention(q, k, v, **options)
+
+
+def attention(
+    shape: Shape, note: str = "", *bias: jax.Array, keys: Shape | None = None, **options: Any
+) -> Case:
+    """A boolean `bias` is a mask, and `keys` is the shape of K and V."""
+    args = (normal(0, *shape), *(normal(seed, *keys or shape) for seed in (1, 2)), *bias)
     name = f"attention {'x'.join(map(str, shape))}{note}"
-    return Case(
-        name, partial(jk.dot_product_attention, **options), args, partial(_cudnn, **options)
+    xla, cudnn = (partial(_in_jax, fast, **options) for fast in (False, True))
+    return Case(name, partial(_ours, **options), args, xla, rival=cudnn)
+
+
+def _packed() -> Case:
+    """The baseline has the same sequences padded to 128 tokens, with their lengths."""
+    lengths = np.random.default_rng(0).integers(32, 129, 100, dtype=np.int32)
+    ids = np.repeat(np.arange(100, dtype=np.int32), lengths)[None]
+    packed, padded = (
+        tuple(normal(seed, *tokens, 12, 64) for seed in range(3))
+        for tokens in (ids.shape, (100, 128))
     )
 
+    def ours(q: Any, k: Any, v: Any, ids: jax.Array, **options: Any) -> jax.Array:
+        return jk.dot_product_attention(q, k, v, segment_ids=ids, **options)
 
-def _float32(shape: tuple[int, ...], precision: str) -> Case:
+    baseline = partial(_in_jax, True, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+    name = f"attention 1x{ids.size}x12x64, 100 segments"
+    return Case(name, partial(ours), (*packed, jnp.asarray(ids)), baseline, padded)
+
+
+def _float32(shape: Shape, precision: str) -> Case:
     """cuDNN does not take float32, so the baseline is XLA."""
 
     def at_precision(f: Any, *args: jax.Array, **options: Any) -> jax.Array:
@@ -39,33 +68,38 @@ def _float32(shape: tuple[int, ...], precision: str) -> Case:
     return Case(name, ours, args, plain)
 
 
-def _multihead() -> Case:
+def multihead(kind: str, batch: int, length: int, heads: int, head_dim: int) -> Case:
     def baseline(x: jax.Array, weight: jax.Array, bias: jax.Array, bias_qk: jax.Array) -> jax.Array:
-        qkv = linear.dense(x, weight, bias).reshape(256, 128, 3, 12, 64)
-        return _cudnn(*jnp.unstack(qkv, axis=2), bias_qk)
+        qkv = linear.dense(x, weight, bias).reshape(batch, length, 3, heads, head_dim)
+        return _in_jax(True, *jnp.unstack(qkv, axis=2), bias_qk)
 
-    ours, floats = linear.operands("float8", (256, 128), 768, 2304)
-    bias_qk = normal(3, 256, 1, 1, 128)
-    op = partial(
-        jk.multihead_attention, num_heads=12, out_format=linear.STATIC_FP8, fast_accumulation=True
-    )
-    name = "multihead 256x128x768, key bias, float8"
+    width = heads * head_dim
+    ours, floats = linear.operands(kind, (batch, length), width, 3 * width)
+    bias_qk = normal(3, batch, 1, 1, length)
+    out = linear.STATIC_FP8 if kind == "float8" else None
+    op = partial(jk.multihead_attention, num_heads=heads, out_format=out, fast_accumulation=True)
+    name = f"multihead {batch}x{length}x{heads}x{head_dim}, bias [B,1,1,S], {kind}"
     return Case(name, op, (*ours, bias_qk), baseline, (*floats, bias_qk))
 
 
 def cases() -> Iterator[Case]:
     short, long = (256, 128, 12, 64), (64, 512, 12, 64)
     lengths = jax.random.randint(jax.random.key(4), (64,), 128, 513)
-    yield _case(short)
-    yield _case(short, ", bias [B,1,1,S]", normal(3, 256, 1, 1, 128))
-    yield _case(long)
-    yield _case(long, ", bias [B,1,1,S]", normal(3, 64, 1, 1, 512))
-    yield _case(long, ", bias [1,1,S,S]", normal(3, 1, 1, 512, 512))
-    yield _case(long, ", lengths", query_seq_lengths=lengths, key_value_seq_lengths=lengths)
-    yield _case((4, 4096, 16, 128), ", causal", is_causal=True)
-    yield _case((1024, 40, 12, 32))
-    yield _case((1, 128, 12, 64))
+    yield attention(short)
+    yield attention(short, ", bias [B,1,1,S]", normal(3, 256, 1, 1, 128))
+    yield attention(long)
+    yield attention(long, ", bias [B,1,1,S]", normal(3, 64, 1, 1, 512))
+    yield attention(long, ", bias [1,1,S,S]", normal(3, 1, 1, 512, 512))
+    yield attention(long, ", lengths", query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+    yield attention(
+        long, ", mask [B,1,1,S] of those lengths", jnp.arange(512) < lengths.reshape(64, 1, 1, 1)
+    )
+    yield attention(long, ", mask [B,1,S,S]", normal(3, 64, 1, 512, 512) > 0)
+    yield attention((4, 4096, 16, 128))
+    yield attention((4, 4096, 16, 128), ", causal", is_causal=True)
+    yield _packed()
     for shape in (long, short, (10, 1001, 7, 80)):
         yield _float32(shape, "tensorfloat32")
     yield _float32(long, "float32")
-    yield _multihead()
+    for kind in ("float8", "int8", "bfloat16"):
+        yield multihead(kind, *short)

@@ -1,8 +1,9 @@
-"""Times one op beside its baseline, and checks its result."""
+"""Times ops beside their baselines, and checks their results."""
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ class Case(NamedTuple):
     baseline: Callable[..., Any]  # The best that plain JAX can do for the same job.
     baseline_args: tuple[Any, ...] | None = None  # By default `args`.
     compared: jax.Array | None = None  # The rows of the results that are defined, if not all.
+    rival: Callable[..., Any] | None = None  # A second baseline. The faster one counts.
 
 
 HEADER = ("op", "JAX, µs", "jaxkern, µs", "speed", "ran as", "off the reference")
@@ -29,12 +31,12 @@ def normal(seed: int, *shape: int, deviation: float = 1.0) -> jax.Array:
 
 
 def microseconds(f: Callable[..., Any], *args: Any) -> float:
-    """On a GPU, the summed time of every kernel of one jitted call, as the median of 7."""
+    """On a GPU, the summed time of every kernel of one compiled call, as the median of 7."""
     if jax.default_backend() != "gpu":
-        return 1e6 * measure.wall_seconds(jax.jit(f), *args, duration=0.2)
+        return 1e6 * measure.wall_seconds(f, *args, duration=0.2)
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
-    _, milliseconds = Cupti(finalize=False).measure(jax.jit(f), iterations=7)(*args)
+    _, milliseconds = Cupti(finalize=False).measure(f, iterations=7)(*args)
     return 1e3 * statistics.median(milliseconds)
 
 
@@ -42,18 +44,32 @@ def _results(tree: Any) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, jk.QArray))
 
 
-def run(case: Case) -> tuple[str, ...]:
-    got = jax.jit(case.op)(*case.args)
-    expected = jax.jit(functools.partial(case.op, implementation="xla"))(*case.args)
+def _error(case: Case, *args: Any) -> jax.Array:
+    got, expected = case.op(*args), case.op(*args, implementation="xla")
     if case.compared is not None:
         got, expected = jax.tree.map(lambda x: x[case.compared], (got, expected))
-    error = float(
-        jnp.max(jnp.stack(list(map(measure.relative_error, _results(got), _results(expected)))))
-    )
-    # Two float8 results that round differently are 6% apart in that value, but few of them do.
-    if not error < 0.02:
-        raise AssertionError(f"{case.name} is {error:.1%} off its reference")
-    ours = microseconds(case.op, *case.args)
-    theirs = microseconds(case.baseline, *(case.baseline_args or case.args))
-    ran = "+".join(sorted({step.implementation for step in jk.explain(case.op, *case.args)}))
-    return case.name, f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}x", ran, f"{error:.0e}"
+    return jnp.stack(list(map(measure.relative_error, _results(got), _results(expected)))).max()
+
+
+def _compile(case: Case) -> list[tuple[Any, ...]]:
+    """Each program with its arguments: the check, the op, and then the baselines."""
+    theirs = case.baseline_args or case.args
+    calls = [(functools.partial(_error, case), case.args), (case.op, case.args)]
+    calls += [(f, theirs) for f in (case.baseline, case.rival) if f]
+    return [(jax.jit(f).lower(*args).compile(), *args) for f, args in calls]
+
+
+def run(cases: Iterable[Case]) -> Iterator[tuple[str, ...]]:
+    """Compiles in parallel, and times once the card is idle."""
+    with ThreadPoolExecutor(8) as pool:
+        compiled = [(case, pool.submit(_compile, case)) for case in cases]
+    for case, programs in compiled:
+        (check, *args), op, *baselines = programs.result()
+        error = float(check(*args))
+        # Two float8 results that round differently are 6% apart in that value, but few of them do.
+        if not error < 0.02:
+            raise AssertionError(f"{case.name} is {error:.1%} off its reference")
+        ours, theirs = microseconds(*op), min(microseconds(*each) for each in baselines)
+        ran = "+".join(sorted({step.implementation for step in jk.explain(case.op, *case.args)}))
+        speed = f"{theirs / ours:.2f}x"
+        yield case.name, f"{theirs:.1f}", f"{ours:.1f}", speed, ran, f"{error:.0e}"

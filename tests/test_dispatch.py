@@ -103,6 +103,14 @@ def test_the_projection_is_fused_where_it_pays(plan_for, batch, length, handlers
     assert attention_calls(jk.multihead_attention, *shapes, num_heads=12)[0] == handlers
 
 
+@pytest.mark.parametrize(("batch", "splits"), [(1, True), (256, False)])
+def test_one_query_splits_its_keys_only_to_fill_the_card(plan_for, batch, splits):
+    plan_for(dispatch.HOPPER)
+    keys = (batch, 4096, 8, 128)
+    _, text = attention_calls(jk.dot_product_attention, (batch, 1, 32, 128), keys, keys)
+    assert "folds_heads = true" in text and ("key_parts = 1 " not in text) == splits
+
+
 @pytest.mark.parametrize("card", [dispatch.HOPPER, dispatch.Card((8, 0), 108)])
 def test_attention_needs_memory_linear_in_the_length(plan_for, card):
     plan_for(card)

@@ -18,7 +18,7 @@ def cast(model: Model) -> Model:
 
 def attention_implementation(head_dim: int) -> typing.Literal["cudnn", "xla"]:
     card = dispatch.local_card() if jax.default_backend() == "gpu" else None
-    fits = head_dim % 8 == 0 and head_dim <= 128
+    fits = head_dim % 8 == 0 and head_dim <= (256 if card and card.capability == (9, 0) else 128)
     return "cudnn" if card and card.capability >= (8, 0) and fits else "xla"
 
 
