@@ -66,7 +66,6 @@ int plan(AttentionParams& params, int multiprocessors) {
     if (fills && total(0) <= kSharedBytes) break;
   }
   params.runs = {args, params.slabs * kSlab};
-  params.query_bits = std::bit_width<unsigned>(Shape::kQuerySlabs / params.slabs) - 1;
   while (2 << params.pair_bits <= Shape::kValueSlots &&
          total(params.pair_bits + 1) <= kSharedBytes) {
     ++params.pair_bits;

@@ -21,8 +21,8 @@ __device__ __forceinline__ void attend_to_keys(const Pipeline<Shape>& pipe, unsi
     bool has_ticket = true;
     const auto return_ticket = [&] {
       if (!std::exchange(has_ticket, false)) return;
-      if (Shape::kNarrow) pipe.queries.wait_full(count);
-      pipe.queries.release(count);
+      if (Shape::kNarrow) pipe.tickets.wait_full(count);
+      pipe.tickets.release(count);
     };
 
 #pragma unroll 1

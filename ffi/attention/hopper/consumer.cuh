@@ -27,15 +27,16 @@ class Consumer {
       const int first_key = uniform(ticket.first_key);
       const Share share = uniform(ticket.shares[group_]);
       const Run run = uniform(ticket.run);
+      const auto& query_tile = pipe_.queries(uniform(ticket.first_slab) + share.slab);
       if (first_key == ticket.kEnd) break;
 
       const int query = run.queries.first + share.slab * kSlab + below_;
       Mean mean(Shape::kPairwise ? kLog2E : Shape::kTerms == Terms::kNone ? scale_ : 1.f);
       pass_over(share.before);
       if (share.tiles) {
-        attend(run, share, query, first_key + share.before * kKeys, mean);
+        attend(run, share, query_tile, query, first_key + share.before * kKeys, mean);
       } else {
-        pipe_.queries.wait_full(count_), pipe_.queries.release(count_);
+        pipe_.tickets.wait_full(count_), pipe_.tickets.release(count_);
         mean.clear();
       }
       if (share.slab < pipe_.params.slabs && query < args_.queries) write(run, query, mean);
@@ -87,14 +88,15 @@ class Consumer {
   }
 
   // `query` is the first of this warp.
-  __device__ __forceinline__ void attend(const Run& run, const Share& share, int query, int key,
-                                         Mean& mean) {
+  __device__ __forceinline__ void attend(const Run& run, const Share& share,
+                                         const typename Shape::QueryTile& query_tile, int query,
+                                         int key, Mean& mean) {
     Scores<kKeys / 8> scores;
     HeldTerms terms;
     typename Mean::Weights weights;
     const auto start_scores = [&] {
       using Queries = typename Shape::QueryTile;
-      const uint64_t queries = pipe_.queries[count_][share.slab].operand();
+      const uint64_t queries = query_tile.operand();
       const uint64_t keys = pipe_.keys[n_]->operand();
 #pragma unroll
       for (int step = 0; step < Shape::kDim / 16; ++step) {
@@ -105,7 +107,7 @@ class Consumer {
     };
     const auto start_sums = [&] { mean.start(weights, *pipe_.values[n_ - 1], &pipe_.shared.ones); };
 
-    if (!kNarrow) pipe_.queries.wait_full(count_);
+    if (!kNarrow) pipe_.tickets.wait_full(count_);
     wait_for_keys(), take_turn();
     cute::warpgroup_arrive();
     start_scores();
@@ -120,7 +122,7 @@ class Consumer {
 #pragma unroll 1
     for (int tile = 0;;) {
       release_keys();
-      if (!kNarrow && tile == share.tiles - 1) pipe_.queries.release(count_);
+      if (!kNarrow && tile == share.tiles - 1) pipe_.tickets.release(count_);
       if constexpr (Shape::kTerms == Terms::kAny) add_any_terms(scores, share.slab);
       // Up to the first plain tile, some row may not have seen a key yet.
       const bool settled = tile > share.plain.first;
@@ -155,7 +157,7 @@ class Consumer {
       if (kNarrow) pipe_.values.release(n_ - 1);
     }
     start_sums();
-    if (kNarrow) pipe_.queries.release(count_);
+    if (kNarrow) pipe_.tickets.release(count_);
     cute::warpgroup_wait<0>();
     pin(mean.sums);
     pipe_.values.release(n_ - 1);

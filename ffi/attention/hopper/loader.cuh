@@ -13,23 +13,25 @@ __device__ __forceinline__ void start_box(const CUtensorMap& map, SlotBarriers& 
                                place...);
 }
 
-// Starts on those of `tokens` that `count` tiles hold. The rest of the tiles is left as it was.
-template <class T, unsigned kSlots>
-__device__ __forceinline__ void load_tokens(const Ring<T, kSlots>& ring, unsigned n, int count,
-                                            const TokenMaps& maps, Span tokens, int head,
+// Starts on the first `most` of `tokens`, where `tile(i)` takes the ith tile of them. The rest of a
+// tile is left as it was.
+template <class T, class Place>
+__device__ __forceinline__ void load_tokens(SlotBarriers& barriers, Place tile,
+                                            const TokenMaps& maps, Span tokens, int most, int head,
                                             int batch) {
   constexpr int kStrip = TokenMaps::kStripRows;
-  const unsigned rows = min(tokens.end - tokens.first + kStrip - 1 & -kStrip, count * T::kRows);
+  const unsigned rows = min(tokens.end - tokens.first + kStrip - 1 & -kStrip, most);
   const auto start = [&](const CUtensorMap& map, unsigned row) {
+    T& place = tile(row / T::kRows);
 #pragma unroll
     for (int panel = 0; panel < T::kPanels; ++panel) {
-      start_box(map, ring.barriers(n), ring[n][row / T::kRows].panels[panel][row % T::kRows],
-                panel * T::kRowBytes, static_cast<int>(tokens.first + row), head, batch);
+      start_box(map, barriers, place.panels[panel][row % T::kRows], panel * T::kRowBytes,
+                static_cast<int>(tokens.first + row), head, batch);
     }
   };
   if (cute::elect_one_sync()) {
-    ring.barriers(n).full.arrive_and_expect_tx(rows * T::kPanels * T::kRowBytes);
-    if (count == 1 && rows == T::kRows) {
+    barriers.full.arrive_and_expect_tx(rows * T::kPanels * T::kRowBytes);
+    if (rows == T::kRows) {
       start(maps.whole, 0);
     } else {
 #pragma unroll 1
@@ -95,6 +97,7 @@ __device__ __forceinline__ void load_runs(const Pipeline<Shape>& pipe) {
   for (unsigned count = 0, n = 0;; ++count) {
     const RunTicket<Shape>& ticket = pipe.wait_ticket(count);
     const int first_key = uniform(ticket.first_key);
+    const unsigned first_slab = uniform(ticket.first_slab);
     const Run run = uniform(ticket.run);
     if (first_key == ticket.kEnd) break;
     const auto ask_for_more = [&] {
@@ -104,15 +107,21 @@ __device__ __forceinline__ void load_runs(const Pipeline<Shape>& pipe) {
     const int late_key = run.keys.end - kLeadTiles * Shape::kKeys;
     if (late_key <= first_key) ask_for_more();
     if (Shape::kHasKeyTerms) prefetch_terms(params.args, run);
-    load_tokens(pipe.queries, count, params.slabs, params.query,
-                run.keys.end ? run.queries : Span{}, run.head, run.batch);
+    load_tokens<typename Shape::QueryTile>(
+        pipe.tickets.barriers(count),
+        [&](int slab) -> auto& { return pipe.queries(first_slab + slab); }, params.query,
+        run.keys.end ? run.queries : Span{}, Shape::kGroups * kSlab, run.head, run.batch);
 #pragma unroll 1
     for (int key = first_key; key < run.keys.end; key += Shape::kKeys, ++n) {
-      const Span keys{key, run.keys.end};
+      const auto load = [&](const auto& ring, const TokenMaps& maps) {
+        load_tokens<typename Shape::KeyTile>(
+            ring.barriers(n), [&](int) -> auto& { return *ring[n]; }, maps, {key, run.keys.end},
+            Shape::kKeys, run.key_head, run.batch);
+      };
       pipe.keys.wait_empty(n);
-      load_tokens(pipe.keys, n, 1, params.key, keys, run.key_head, run.batch);
+      load(pipe.keys, params.key);
       if (!Shape::kNarrow) pipe.values.wait_empty(n);
-      load_tokens(pipe.values, n, 1, params.value, keys, run.key_head, run.batch);
+      load(pipe.values, params.value);
       if constexpr (Shape::kPairwise) {
         pipe.pairs.wait_empty(n);
         load_pairs(pipe, n, run, slabs_of(run), key);

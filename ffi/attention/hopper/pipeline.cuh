@@ -35,8 +35,8 @@ struct Shape {
   static constexpr bool kNarrow = kDim <= 64;
   static constexpr int kGroups = kNarrow ? 4 : 2;
   static constexpr int kWarps = kGroups * kWarpgroup / 32;
-  static constexpr int kKeys =
-      kNarrow || kDim > 128 || kPairwise ? 64 : 128;  // As registers allow.
+  // As registers allow.
+  static constexpr int kKeys = kNarrow || kDim > 128 || kPairwise ? 64 : 128;
 
   // As shared memory allows. A warpgroup reads one tile's terms before it releases the values of
   // the last, so those need two slots.
@@ -62,7 +62,6 @@ struct AttentionParams {
   Runs runs;
   int32_t* counter;  // Of the runs that blocks took beyond their first. Without it they take turns.
   int slabs;         // Of a run.
-  int query_bits;
   // For each slab, the pair ring holds the bias and then the mask, where they depend on the query.
   int mask_offset;
   int pair_bytes;
@@ -85,8 +84,8 @@ __device__ __forceinline__ int slabs_of(const Run& run) {
 // What a warpgroup does of a run.
 struct alignas(16) Share {
   int slab;
-  int before;  // The tiles of keys that it passes over, that it multiplies, and that it passes
-               // over.
+  // The tiles of keys that it passes over, that it multiplies, and that it passes over again.
+  int before;
   int tiles;
   int after;
   Span plain;  // Those among the ones it multiplies in which each query sees each key.
@@ -99,7 +98,8 @@ struct alignas(16) RunTicket {
 
   Run run;
   Share shares[Shape::kGroups];
-  int first_key;  // Or kEnd.
+  int first_key;        // Or kEnd.
+  unsigned first_slab;  // Of its queries, which take only as many slabs as are real.
 };
 
 // The pair ring takes the rest of the shared memory.
@@ -111,7 +111,7 @@ struct alignas(1024) AttentionShared {
   typename Shape::Writer::Memory staging[Shape::kWarps];
   std::conditional_t<Shape::kNarrow, Ones<Shape::kDType>, int> ones;
   KeyTerms<Shape::kKeys> terms[Shape::kValueSlots];  // They go with the tiles of V.
-  RunTicket<Shape> tickets[Shape::kQuerySlabs];
+  RunTicket<Shape> tickets[kMaxSlots];
   SlotBarriers barriers[4][kMaxSlots];
   cutlass::arch::ClusterBarrier wanted;  // A phase ends when the loader nears the end of a run.
 };
@@ -151,11 +151,11 @@ class Ring {
 
 template <class Shape>
 struct Pipeline {
-  enum { kQueries, kValues, kKeys, kPairs };
+  enum { kTickets, kValues, kKeys, kPairs };
 
   const AttentionParams& params;
   AttentionShared<Shape>& shared;
-  Ring<typename Shape::QueryTile> queries;
+  Ring<RunTicket<Shape>, kMaxSlots> tickets;  // Its barriers also stand for the queries.
   Ring<typename Shape::KeyTile, Shape::kKeySlots> keys;
   Ring<typename Shape::KeyTile, Shape::kValueSlots> values;
   Ring<uint8_t> pairs;
@@ -163,7 +163,7 @@ struct Pipeline {
   __device__ Pipeline(const AttentionParams& params, uint8_t* memory)
       : params(params),
         shared(*reinterpret_cast<AttentionShared<Shape>*>(memory)),
-        queries(shared.queries, shared.barriers[kQueries], params.query_bits, params.slabs),
+        tickets(shared.tickets, shared.barriers[kTickets]),
         keys(shared.keys, shared.barriers[Shape::kNarrow ? kValues : kKeys]),
         values(shared.values, shared.barriers[kValues]),
         pairs(memory + sizeof(shared), shared.barriers[kPairs], params.pair_bits,
@@ -172,18 +172,22 @@ struct Pipeline {
   // One lane of each of kMaxSlots warps calls this, before a barrier across the block.
   __device__ void init(unsigned warp) const {
 #pragma unroll
-    for (int ring = kQueries; ring <= kPairs; ++ring) {
+    for (int ring = kTickets; ring <= kPairs; ++ring) {
       SlotBarriers& barriers = shared.barriers[ring][warp];
       barriers.full.init(Shape::kNarrow && ring == kValues ? 2 : 1);
-      if (ring <= kValues) barriers.ready.init(ring == kQueries ? Shape::kGroups : 32);
-      barriers.empty.init(Shape::kWarps + (ring == kQueries ? kClerkWarps : 0));
+      if (ring <= kValues) barriers.ready.init(ring == kTickets ? Shape::kGroups : 32);
+      barriers.empty.init(Shape::kWarps + (ring == kTickets ? kClerkWarps : 0));
     }
     if (warp == 0) shared.wanted.init(1);
   }
 
   __device__ const RunTicket<Shape>& wait_ticket(unsigned n) const {
-    queries.wait_ready(n);
-    return shared.tickets[queries.slot(n)];
+    tickets.wait_ready(n);
+    return *tickets[n];
+  }
+
+  __device__ typename Shape::QueryTile& queries(unsigned slab) const {
+    return shared.queries[slab % Shape::kQuerySlabs];
   }
 };
 

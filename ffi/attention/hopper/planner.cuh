@@ -29,7 +29,8 @@ __device__ __forceinline__ void plan_runs(const Pipeline<Shape>& pipe, Start sta
   const int team = threadIdx.x % 32 / kGroups, slab = threadIdx.x % kGroups;
   // A block that takes its work as it comes free must not take much at a time.
   const int teams = params.counter ? 1 : 32 / kGroups, total = params.runs.count();
-  unsigned count = 0, dealt = 0;
+  unsigned count = 0, returned = 0;  // Tickets.
+  unsigned dealt = 0, freed = 0;     // Slabs of queries.
 #pragma unroll 1
   for (int number = blockIdx.x;; number += teams * gridDim.x) {
     const Run run =
@@ -42,16 +43,26 @@ __device__ __forceinline__ void plan_runs(const Pipeline<Shape>& pipe, Start sta
 #pragma unroll 1
     for (int turn = 0; turn < teams; ++turn, ++count) {
       const bool ends = number + turn * gridDim.x >= total;
-      RunTicket<Shape>& ticket = pipe.shared.tickets[pipe.queries.slot(count)];
-      pipe.queries.wait_empty(count);
+      const unsigned slabs = __shfl_sync(~0u, ends ? 0 : slabs_of(run), turn * kGroups);
+      // Old runs must make room for its ticket and for its queries.
+      for (; count - returned == kMaxSlots || dealt + slabs - freed > Shape::kQuerySlabs;
+           ++returned) {
+        pipe.tickets.wait_empty(returned + kMaxSlots);
+        freed += slabs_of(pipe.tickets[returned]->run);
+      }
+      __syncwarp();
+      RunTicket<Shape>& ticket = *pipe.tickets[count];
       if (team == turn) {
         // Slabs go to the warpgroups in turn, so that several short runs are under way at once.
         ticket.shares[(dealt + slab) % kGroups] = share;
-        if (slab == 0) ticket.run = run, ticket.first_key = ends ? ticket.kEnd : first_key;
-        pipe.queries.barriers(count).ready.arrive();
+        if (slab == 0) {
+          ticket.run = run, ticket.first_slab = dealt;
+          ticket.first_key = ends ? ticket.kEnd : first_key;
+        }
+        pipe.tickets.barriers(count).ready.arrive();
       }
       if (ends) return;
-      dealt += __shfl_sync(~0u, slabs_of(run), turn * kGroups);
+      dealt += slabs;
     }
     if (params.counter) {
       pipe.shared.wanted.wait(~count % 2);

@@ -149,8 +149,8 @@ class AttendedOutput {
 
     // The last pair of tiles may lack its lower one.
     const int top = row - below_, tile = params_.tile_rows.divide(top);
-    const bool is_last = tile == params_.last_tile,
-               is_real = top < params_.args.batch * params_.args.queries;
+    const bool is_last = tile == params_.last_tile;
+    const bool is_real = top < params_.args.batch * params_.args.queries;
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       attend(queries, h, [&](const Mean& mean, int slab) {

@@ -42,7 +42,7 @@ template <int kDim, int kThreads>
 class Patches {
  public:
   __device__ Patches(unsigned thread, const HeadRows& head, int first)
-      : thread_(thread),
+      : thread_(kDim > 64 ? opaque(thread) : thread),
         source_(head.data + (first + token()) * head.stride + chunk() * 16),
         rows_(chunk() * 16 < head.bytes ? head.end - first - token() : 0) {}
 
@@ -58,8 +58,7 @@ class Patches {
     rows_ -= kTile;
   }
 
-  __device__ __forceinline__ void store(Operand<kTile, kDim>& tile) {
-    thread_ = opaque(thread_);
+  __device__ __forceinline__ void store(Operand<kTile, kDim>& tile) const {
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i) {
       tile.set(token() + i / 4 * kApart + i % 4 * 2, chunk(),
@@ -67,8 +66,7 @@ class Patches {
     }
   }
 
-  __device__ __forceinline__ void store_transposed(Operand<kDim, kTile>& tile) {
-    thread_ = opaque(thread_);
+  __device__ __forceinline__ void store_transposed(Operand<kDim, kTile>& tile) const {
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i) {
       const int first = i / 4 * 4, c = i % 4;
@@ -85,7 +83,7 @@ class Patches {
   __device__ int token() const { return thread_ / kChunks / 2 * 8 + thread_ / kChunks % 2; }
   __device__ uint32_t at(int row, int channel) const { return Tf32::round(words_[row][channel]); }
 
-  unsigned thread_;  // Made opaque before each store, or its addresses would be kept, and spill.
+  const unsigned thread_;  // Opaque only where there are registers to keep its addresses in.
   const char* source_;
   int rows_;
   Words<4> words_[4 * kCount];
