@@ -70,8 +70,10 @@ def _float32(shape: Shape, precision: str) -> Case:
 
 def multihead(kind: str, batch: int, length: int, heads: int, head_dim: int) -> Case:
     def baseline(x: jax.Array, weight: jax.Array, bias: jax.Array, bias_qk: jax.Array) -> jax.Array:
-        qkv = linear.dense(x, weight, bias).reshape(batch, length, 3, heads, head_dim)
-        return _in_jax(True, *jnp.unstack(qkv, axis=2), bias_qk)
+        """Three matmuls, because cuDNN would need copies of the slices of one."""
+        thirds = zip(jnp.split(weight, 3), jnp.split(bias, 3), strict=True)
+        q, k, v = (linear.dense(x, *third).reshape(batch, length, heads, -1) for third in thirds)
+        return _in_jax(True, q, k, v, bias_qk)
 
     width = heads * head_dim
     ours, floats = linear.operands(kind, (batch, length), width, 3 * width)
