@@ -53,19 +53,26 @@ struct HalfBias {
   }
 };
 
+// Calls `f(n, i, pair)` with the entries for a thread's scores [n][i] and [n][i + 1].
+template <class Pair, int N, class F>
+__device__ __forceinline__ void read_pairs(void* memory, int row, F f) {
+  constexpr int kBytes = sizeof(Pair);
+  const unsigned lane = threadIdx.x % 32;
+  auto& tile = *static_cast<Tile<kSlab, 4 * N * kBytes>*>(memory);
+#pragma unroll
+  for (int i = 0; i < 2 * N; ++i) {
+    f(i / 2, i % 2 * 2,
+      tile.template at<Pair>(row + lane / 4 + i % 2 * 8, i / 2 * 4 * kBytes + lane % 4 * kBytes));
+  }
+}
+
 // Calls `f(n, i, bias)` for each place in a thread's scores.
 template <int N, class F>
 __device__ __forceinline__ void read_bias(DType dtype, void* memory, int row, F f) {
   Floats::with(dtype, [&](auto tag) {
     if constexpr (tag.value == DType::kF32) {
-      const unsigned lane = threadIdx.x % 32;
-      auto& tile = *static_cast<Tile<kSlab, 32 * N>*>(memory);
-#pragma unroll
-      for (int i = 0; i < 2 * N; ++i) {
-        const auto pair =
-            tile.template at<float2>(row + lane / 4 + i % 2 * 8, i / 2 * 32 + lane % 4 * 8);
-        f(i / 2, i % 2 * 2, pair.x), f(i / 2, i % 2 * 2 + 1, pair.y);
-      }
+      read_pairs<float2, N>(
+          memory, row, [&](int n, int i, float2 pair) { f(n, i, pair.x), f(n, i + 1, pair.y); });
     } else {
       HalfBias<N> bias;
       bias.read(memory, row);
@@ -77,15 +84,10 @@ __device__ __forceinline__ void read_bias(DType dtype, void* memory, int row, F 
 
 template <int N>
 __device__ __forceinline__ void apply_mask(Scores<N>& scores, void* memory, int row) {
-  const unsigned lane = threadIdx.x % 32;
-  auto& tile = *static_cast<Tile<kSlab, 8 * N>*>(memory);
-#pragma unroll
-  for (int i = 0; i < 2 * N; ++i) {
-    const uint32_t pair =
-        tile.template at<uint16_t>(row + lane / 4 + i % 2 * 8, i / 2 * 8 + lane % 4 * 2);
-    if (!(pair & 0xFF)) scores[i / 2][i % 2 * 2] = -INFINITY;
-    if (!(pair & 0xFF00)) scores[i / 2][i % 2 * 2 + 1] = -INFINITY;
-  }
+  read_pairs<uint16_t, N>(memory, row, [&](int n, int i, uint32_t pair) {
+    if (!(pair & 0xFF)) scores[n][i] = -INFINITY;
+    if (!(pair & 0xFF00)) scores[n][i + 1] = -INFINITY;
+  });
 }
 
 }  // namespace jaxkern::hopper
