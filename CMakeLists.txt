@@ -52,6 +52,7 @@ add_library(
   ffi/norm/int8.cu
   ffi/norm/norm.cu
   ffi/tokens/move.cu
+  ffi/tokens/packing.cu
   ffi/tokens/select.cu
   ffi/tokens/sort.cu)
 

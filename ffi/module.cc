@@ -54,8 +54,9 @@ NB_MODULE(_ffi, module) {
   handlers["linear"] = capsule<run_linear>();
   handlers["linear_skip_layer_norm"] = capsule<run_linear_skip_layer_norm>();
   handlers["pack_int4"] = capsule<run_pack_int4>();
-  handlers["packed_attention"] = capsule<run_packed_attention>();
+  handlers["pack_tokens"] = capsule<run_pack_tokens>();
   handlers["projected_attention"] = capsule<run_projected_attention>();
+  handlers["qkv_attention"] = capsule<run_qkv_attention>();
   handlers["quantize"] = capsule<run_quantize>();
   handlers["sample_tokens"] = capsule<run_sample_tokens>();
   handlers["scatter_tokens"] = capsule<run_scatter_tokens>();

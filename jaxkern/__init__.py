@@ -15,6 +15,7 @@ from jaxkern.ops.linear import linear
 from jaxkern.ops.linear_norm import linear_skip_layer_norm
 from jaxkern.ops.multihead import multihead_attention
 from jaxkern.ops.norm import layer_norm, skip_layer_norm
+from jaxkern.ops.packing import Packing, pack_tokens
 from jaxkern.ops.quantize import dequantize, fake_quantize, quantize
 from jaxkern.ops.sampling import sample_tokens, sort_tokens
 from jaxkern.ops.tokens import gather_tokens, scatter_tokens
@@ -28,6 +29,7 @@ __all__ = [
     "Explanation",
     "Format",
     "Norm",
+    "Packing",
     "QArray",
     "Recipe",
     "Step",
@@ -43,6 +45,7 @@ __all__ = [
     "linear_skip_layer_norm",
     "models",
     "multihead_attention",
+    "pack_tokens",
     "quantize",
     "quantize_blocks",
     "sample_tokens",

@@ -39,6 +39,9 @@ class ResultFormat:
         return q if self.has_codes else codec.decode(q).astype(self.dtype)
 
 
+INDICES = ResultFormat(jnp.dtype(jnp.int32))
+
+
 class Result(NamedTuple):
     """What a shape rule says of one result."""
 

@@ -66,6 +66,13 @@ def examples(kind="bf16", codes="fp8"):
             {},
             ["scatter_tokens"],
         ),
+        "pack_tokens": Example(
+            jk.pack_tokens,
+            {"padding_mask": ids.reshape(BATCH, 2, 3) % 4 > 0},
+            {},
+            {},
+            ["pack_tokens"],
+        ),
         "linear": Example(jk.linear, {"x": q}, weight, {"activation": "gelu_erf"}, ["linear"]),
         "linear_skip_layer_norm": Example(
             jk.linear_skip_layer_norm,
@@ -82,7 +89,7 @@ def examples(kind="bf16", codes="fp8"):
             {"x": q},
             qkv,
             {"num_heads": 2},
-            ["linear", "packed_attention"],
+            ["linear", "qkv_attention"],
         ),
     }
 

@@ -57,6 +57,7 @@ WRONG = {
         "indices": [2, ones(4, 3), ones(3, 3, dtype=int), ones(4, 6, 64, 1, dtype=int)],
     },
     "scatter_tokens": {"part": [ones(4, 2, 64), ones(4, 3, 64, dtype=F16), None]},
+    "pack_tokens": {"padding_mask": [ones(4, dtype=bool), ones(0, 4, dtype=bool), ones(2, 4)]},
     "linear": {
         "weight": [ones(64, 32), ones(64), ones(2, 64, 64)],
         "bias": [ones(32)],

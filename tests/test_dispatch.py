@@ -93,8 +93,8 @@ def attention_calls(f, *shapes, **options):
     [
         (256, 128, ["projected_attention"]),
         (1024, 32, ["projected_attention"]),
-        (256, 129, ["linear", "packed_attention"]),
-        (1, 128, ["linear", "packed_attention"]),
+        (256, 129, ["linear", "qkv_attention"]),
+        (1, 128, ["linear", "qkv_attention"]),
     ],
 )
 def test_the_projection_is_fused_where_it_pays(plan_for, batch, length, handlers):

@@ -147,7 +147,9 @@ def test_scan_inside_shard_map(run, name):
     assert_same(got, run(example, example.batched, example.shared))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not re.search("quantize|sort", name)])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if not re.search("quantize|sort|pack", name)]
+)
 def test_gradients_against_finite_differences(name):
     example = examples("f32", "f32")[name]
     arguments = example.batched | example.shared

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/operands.h"
+#include "tokens/tokens.h"
 
 namespace jaxkern {
 
@@ -10,7 +11,7 @@ struct Product;
 inline constexpr int kMaxHeadBytes = 512;
 inline constexpr int kMaxKeyParts = 32;
 // A tile of projected_attention has these rows, and these columns of each of Q, K and V.
-inline constexpr int kProjectedRows = 128, kProjectedWidth = 64;
+inline constexpr int kProjectedRows = kPackedTileRows, kProjectedWidth = 64;
 
 // An array over [batch, head, query, key], with stride 0 where it broadcasts.
 struct ScoreArray {
@@ -28,6 +29,15 @@ struct Strides {
   int64_t head;
 
   __device__ int64_t at(int b, int t, int h) const { return b * batch + t * token + h * head; }
+};
+
+// Where the sequences lie if they are packed; see jaxkern/ops/packing.py. Absent if `starts` is null.
+// A stride along the batch is then that of a token, and a sequence's index is its first row.
+struct Packing {
+  const int32_t* starts = nullptr;
+  Divisor sequences;                // In each matrix.
+  const int32_t* tokens = nullptr;  // These two are for projected_attention.
+  const int32_t* tiles = nullptr;
 };
 
 struct AttentionArgs {
@@ -54,6 +64,7 @@ struct AttentionArgs {
   const int32_t* query_lengths;  // [batch]
   const int32_t* key_lengths;
   const int32_t* segments;  // [batch, queries, 2]: where a token's segment starts and ends.
+  Packing packing;          // It comes with both lengths, and leaves the rows of padding unwritten.
   // Query q sees keys q - window_left to q + window_right. Causal is window_right = 0.
   int window_left;
   int window_right;

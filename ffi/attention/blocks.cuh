@@ -29,8 +29,8 @@ struct RunRows {
   }
 
   __device__ HeadRows of(const char* data, const Strides& strides, int head, Span tokens) const {
-    return {data + strides.at(run.batch, 0, head), strides.token, args.head_dim * element_bytes,
-            tokens.end};
+    return {data + strides.at(run.in_batch(args), 0, head), strides.token,
+            args.head_dim * element_bytes, tokens.end};
   }
 };
 

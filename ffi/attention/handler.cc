@@ -38,6 +38,17 @@ const char* floats(const Buffer& buffer, DType dtype, int64_t size) {
   return static_cast<const char*>(buffer.aligned_data());
 }
 
+void read_packing(const Call& call, AttentionArgs& args) {
+  const Buffer& starts = call.input("starts");
+  require(args.query_lengths && args.key_lengths && args.queries == args.keys &&
+              !args.has_key_terms() && !args.is_pairwise(),
+          "starts", "needs both lengths, as many keys as queries, and no bias, mask or segments");
+  args.packing = {starts.as<int32_t>(args.batch), std::max(starts.dim(-1), 1)};
+  for (Strides* strides : {&args.query_strides, &args.key_strides, &args.out_rows}) {
+    strides->batch = strides->token;
+  }
+}
+
 // Completes arguments that have their sizes and their dtype.
 void read_options(const Call& call, AttentionArgs& args) {
   require(args.head_dim > 0 && args.head_dim % 8 == 0 &&
@@ -62,6 +73,7 @@ void read_options(const Call& call, AttentionArgs& args) {
   args.out = call.simple_sink("out", rows, args.head_dim);
   args.out_rows = {int64_t{args.queries} * args.heads, args.heads, 1};
   if (call.has_output("logsumexp")) args.logsumexp = call.output("logsumexp").as<float>(rows);
+  if (call.has_input("starts")) read_packing(call, args);
 }
 
 // Takes the one query of each of the heads that share K and V for the queries of a single head.
@@ -110,9 +122,9 @@ void finish_and_launch(const Call& call, AttentionArgs args) {
   const int64_t key_parts = call.attribute<int64_t>("key_parts");
   if (key_parts == 1) return check_launch(launch_kernel(call, args));
 
-  require(key_parts > 1 && key_parts <= kMaxKeyParts &&
+  require(key_parts > 1 && key_parts <= kMaxKeyParts && !args.packing.starts &&
               args.rows() * args.head_dim * kMaxKeyParts <= kMaxExtent,
-          "key_parts", "must be up to 32, and needs few queries");
+          "key_parts", "must be up to 32, and needs few queries that are not packed");
   for (const auto name : {"parts", "totals"}) call.output(name).aligned_data();
   AttentionArgs parts = args;
   parts.key_parts = key_parts;
@@ -158,7 +170,7 @@ void run_attention(const Call& call) {
 }
 
 // Reads Q, K and V in place from a projection's result, [..., length, 3, heads, head_dim].
-void run_packed_attention(const Call& call) {
+void run_qkv_attention(const Call& call) {
   const Buffer& qkv = call.input("qkv");
   require(qkv.dim(-3) == 3, "qkv", "must be [..., length, 3, heads, head_dim]");
   AttentionArgs args = query_sizes(qkv, -4);
@@ -189,6 +201,11 @@ void run_projected_attention(const Call& call) {
           "must have up to 128 tokens, and no bias or mask that depends on the query");
   require(product.x.dtype != DType::kF8 || product.fast_accumulation, "fast_accumulation",
           "must be set for float8");
+  if (args.packing.starts) {
+    require(args.packing.sequences.value() == args.batch, "starts", "must be of one matrix");
+    args.packing.tokens = call.input("tokens").as<int32_t>(product.rows);
+    args.packing.tiles = call.input("tiles").as<int32_t>(args.batch + 2);
+  }
   const int cluster = call.attribute<int64_t>("cluster");
   require(cluster > 0, "cluster", "must be positive");
   if (args.rows() == 0) return;

@@ -39,7 +39,7 @@ __device__ __forceinline__ void write_rows(const AttentionArgs& args, const Run&
 #pragma unroll
     for (int i = 0; i < kPieces / 2; ++i) {
       const int row = (32 * i + lane) / kPieces, column = (32 * i + lane) % kPieces * kEach;
-      if (first + row >= args.queries || column >= args.head_dim) continue;
+      if (first + row >= run.written_end(args) || column >= args.head_dim) continue;
       const float* source = staging[row] + column;
       const int64_t index = (first_row + row * args.out_rows.token) * args.head_dim + column;
       if constexpr (tag.value == DType::kF32) {

@@ -12,9 +12,18 @@ struct Run {
   int batch;
   int head;
   int key_head;
-  int out_batch;  // Counts on through the parts of the keys.
+  int out_batch;  // Counts on through the parts of the keys, or is a packed sequence's first row.
   Span queries;   // These end with the real ones, and so may be empty.
   Span keys;
+
+  __device__ int in_batch(const AttentionArgs& args) const {
+    return args.packing.starts ? out_batch : batch;
+  }
+
+  // No row from here on is written.
+  __device__ int written_end(const AttentionArgs& args) const {
+    return args.packing.starts ? queries.end : args.queries;
+  }
 
   // Padding gets those of the last real query.
   __device__ __forceinline__ Span keys_of(const AttentionArgs& args, int query) const {
@@ -70,6 +79,7 @@ class Runs {
     run.key_head = sharers_.divide(run.head);
     const int part = batch_.divide(run.out_batch);
     run.batch = run.out_batch - part * args.batch;
+    if (args.packing.starts) run.out_batch = packed_start(args, run.batch);
 
     const int first = (each_ - 1 - from_end) * queries_;
     const int real_queries = real_count(args.query_lengths, run.batch, args.queries);

@@ -23,6 +23,14 @@ __device__ __forceinline__ int real_count(const int32_t* lengths, int batch, int
   return lengths ? min(max(lengths[batch], 0), most) : most;
 }
 
+// The first row of a packed sequence. Whatever its length, it then ends within its matrix.
+__device__ __forceinline__ int packed_start(const AttentionArgs& args, int batch) {
+  const Divisor& each = args.packing.sequences;
+  const int latest = (each.value() - 1) * args.queries;
+  return each.divide(batch) * each.value() * args.queries +
+         min(max(args.packing.starts[batch], 0), latest);
+}
+
 // The keys among `keys` that lie in a query's window and segment. Neither end falls as the query
 // rises.
 __device__ __forceinline__ Span reach(const AttentionArgs& args, int batch, int query, Span keys) {

@@ -41,6 +41,28 @@ void run_sample_tokens(const Call& call) {
                              call.stream()));
 }
 
+void run_pack_tokens(const Call& call) {
+  const Buffer& mask = call.input("padding_mask");
+  require(mask.dtype() == DType::kBool, "padding_mask", "must be boolean");
+  require(mask.size() > 0 && mask.size() <= kMaxExtent && mask.dim(-1) <= kMaxPackedLength,
+          "padding_mask", "must have from 1 to 2^30 tokens, and up to 2^23 in a sequence");
+  const int64_t matrices = mask.count_before(-2);
+  const auto ints = [&](std::string_view name, int64_t size) {
+    return call.output(name).as<int32_t>(size);
+  };
+  check_launch(pack_tokens({.mask = static_cast<const uint8_t*>(mask.data()),
+                            .matrices = static_cast<int>(matrices),
+                            .sequences = mask.dim(-2),
+                            .length = mask.dim(-1),
+                            .places = ints("places", mask.size()),
+                            .tokens = ints("tokens", mask.size()),
+                            .count = ints("count", matrices),
+                            .starts = ints("starts", mask.rows()),
+                            .lengths = ints("lengths", mask.rows()),
+                            .tiles = ints("tiles", mask.rows() + 2 * matrices)},
+                           call.stream()));
+}
+
 void run_gather_tokens(const Call& call) {
   check_launch(gather_tokens(move_args(call, call.input("x"), call.output("out")), call.stream()));
 }

@@ -17,6 +17,25 @@ cudaError_t sort_tokens(const int32_t* indices, int32_t* sorted, int rows, int k
 cudaError_t select_tokens(const uint32_t* tickets, int32_t* indices, int rows, int num_tokens,
                           int keep, cudaStream_t stream);
 
+inline constexpr int kPackedTileRows = 128;
+inline constexpr int kMaxPackedLength = 1 << 23;
+
+// Each array is as in jaxkern/ops/packing.py, with one leading axis of `matrices`. None is empty.
+struct PackArgs {
+  const uint8_t* mask;
+  int matrices;
+  int sequences;
+  int length;
+  int32_t* places;
+  int32_t* tokens;
+  int32_t* count;
+  int32_t* starts;
+  int32_t* lengths;
+  int32_t* tiles;
+};
+
+cudaError_t pack_tokens(const PackArgs& args, cudaStream_t stream);
+
 struct MoveArgs {
   void* whole;             // [sequences, length, token_bytes], aligned to 16 bytes.
   void* part;              // [sequences, keep, token_bytes], likewise.

@@ -20,7 +20,7 @@ from jaxkern.ops.visibility import Visibility
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, assemble
-from jaxkern.results import Result, ResultFormat
+from jaxkern.results import INDICES, Result, ResultFormat
 
 MAX_HEAD_BYTES = 512  # kMaxHeadBytes in ffi/attention/attention.h
 # The matmul precisions under which XLA multiplies float32 in TF32 on a GPU.
@@ -129,6 +129,7 @@ class AttentionOp(Op):
                 "query_lengths": visible.query_lengths,
                 "key_lengths": visible.key_lengths,
                 "segments": visible.segments,
+                "starts": visible.packing.starts if visible.packing else None,
             },
             results,
             scale=self.scale,
@@ -156,7 +157,7 @@ class AttentionOp(Op):
         padded = (*shape[:-1], shape[-1] // head_dim * (head_dim + padding))
         written = results | {"out": Result(padded, fmt)}
         if copies:
-            written["counter"] = Result((1,), ResultFormat(jnp.dtype(jnp.int32)))
+            written["counter"] = Result((1,), INDICES)
         if plan.key_parts > 1:
             each = (plan.key_parts, problem.rows)
             written["parts"] = Result((*each, head_dim + padding), ResultFormat(checks.F32))
@@ -180,8 +181,12 @@ class AttentionOp(Op):
             out = assemble(unpadded(out.qvalue), out.scale, None, out.group_size)
         elif padding:
             out = unpadded(cast(jax.Array, out))
-        outputs["out"] = finish_format(out, self.out, None, card)
+        outputs["out"] = self.finished(out, card)
         return {name: outputs[name] for name in results}
+
+    def finished(self, written: Operand, card: Card) -> Operand:
+        packing = self.visible.packing
+        return finish_format(written, self.out, packing.count if packing else None, card)
 
 
 def _without_masked_end(visible: Visibility, problem: Problem) -> Visibility:

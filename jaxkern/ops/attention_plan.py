@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from jaxkern.checks import Shape
 from jaxkern.dispatch import HOPPER, Card
-from jaxkern.ops import tiling
+from jaxkern.ops import packing, tiling
 from jaxkern.ops.visibility import Visibility
 
 _SLAB = 64  # The queries that a kernel multiplies together.
 _MAX_KEY_PARTS = 32  # kMaxKeyParts in ffi/attention/attention.h
 _PART_STEP = 128  # kPartStep in ffi/attention/run.cuh
-_FUSED_TILE = (128, 192)  # kProjectedRows and 3 * kProjectedWidth, in attention.h too.
+_FUSED_TILE = (packing.TILE_ROWS, 192)  # 3 * kProjectedWidth in attention.h
 
 
 class Problem(NamedTuple):
@@ -51,7 +51,7 @@ def finds_masked_end(problem: Problem) -> bool:
 
 
 def plan(problem: Problem, visible: Visibility, card: Card) -> Plan:
-    sees_all = visible.segments is None and not visible.has_window
+    sees_all = visible.segments is None and visible.packing is None and not visible.has_window
     folds_heads = (
         problem.queries == 1
         and sees_all
@@ -101,6 +101,7 @@ def can_fuse(problem: Problem, projection: tiling.Problem, visible: Visibility) 
         and projection.columns % columns == 0
         and not projection.promotes
         and all(x.shape[-2] == 1 for x in visible.arrays)
+        and (visible.packing is None or problem.sequences == problem.batch[-1])
     )
 
 

@@ -1,18 +1,21 @@
 """The projection to Q, K and V, with attention on its result."""
 
-from typing import Any
+import dataclasses
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern import checks, codec
+from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.ops import attention_plan, rows
 from jaxkern.ops.attention_core import AttentionOp, softmax_scale
 from jaxkern.ops.attention_plan import Problem
 from jaxkern.ops.linear import Linear
-from jaxkern.ops.quantize import finish_format, tile_format
+from jaxkern.ops.packing import Packing, checked_packing
+from jaxkern.ops.quantize import tile_format
 from jaxkern.ops.visibility import require_all_dimensions, visibility
 from jaxkern.primitive import Outputs
 from jaxkern.pytree import node, static
@@ -21,7 +24,7 @@ from jaxkern.results import Result, ResultFormat, first_float_dtype, result_form
 
 
 @node
-class PackedAttention(AttentionOp):
+class QkvAttention(AttentionOp):
     """Attention that reads Q, K and V in place from the projection's result."""
 
     qkv: jax.Array  # [..., length, 3, heads, head_dim]
@@ -34,6 +37,10 @@ class PackedAttention(AttentionOp):
         return {"out": Result((*tokens, heads * head_dim), self.out)}
 
     def reference(self) -> dict[str, jax.Array]:
+        if packing := self.visible.packing:
+            visible, qkv = self.visible.unpacked(packing), packing.unpack(self.qkv)
+            padded = dataclasses.replace(self, visible=visible, qkv=qkv)
+            return {"out": packing.pack(padded.reference()["out"])}
         out = self.attend(*jnp.unstack(self.qkv, axis=-3))["out"]
         return {"out": out.reshape(self.results()["out"].shape)}
 
@@ -41,12 +48,18 @@ class PackedAttention(AttentionOp):
         query = self.qkv.shape[:-3] + self.qkv.shape[-2:]
         return rows.size_obstacle(**self.results()) or self.shape_obstacle(self.qkv.dtype, query)
 
+    def tokens(self) -> Shape:
+        """`[..., length]`, as the kernels take their operands."""
+        packing = self.visible.packing
+        return packing.places.shape if packing else self.qkv.shape[:-3]
+
     def problem(self) -> Problem:
-        *batch, length, _, heads, head_dim = self.qkv.shape
+        (*batch, length), (heads, head_dim) = self.tokens(), self.qkv.shape[-2:]
         return Problem(tuple(batch), length, length, heads, heads, head_dim)
 
     def launch(self, card: Card) -> Outputs:
-        return self.launch_kernel("packed_attention", {"qkv": self.qkv}, self.problem(), card)
+        qkv = self.qkv.reshape(*self.tokens(), *self.qkv.shape[-3:])
+        return self.launch_kernel("qkv_attention", {"qkv": qkv}, self.problem(), card)
 
 
 @node
@@ -65,17 +78,18 @@ class MultiheadAttention(AttentionOp):
     def linear(self) -> Linear:
         half = checks.F16 if self.out.dtype == checks.F16 else checks.BF16
         out = ResultFormat(half if isinstance(self.x, QArray) else self.x.dtype)
-        lengths = self.visible.key_lengths
+        packing = self.visible.packing
+        lengths = packing.count if packing else self.visible.key_lengths
         return Linear(
             self.x, self.weight, self.qkv_bias, lengths, out, None, self.fast_accumulation
         )
 
-    def attention(self, product: Any = None) -> PackedAttention:
+    def attention(self, product: Any = None) -> QkvAttention:
         """Without the product, it holds an abstract one."""
         shape = (*self.x.shape[:-1], 3, self.num_heads, self.weight.shape[0] // 3 // self.num_heads)
         qkv: Any = jax.ShapeDtypeStruct(shape, self.linear().out.dtype)
         qkv = qkv if product is None else product.reshape(shape)
-        return PackedAttention(self.visible, self.out, self.scale, self.traced_scale, qkv)
+        return QkvAttention(self.visible, self.out, self.scale, self.traced_scale, qkv)
 
     def results(self) -> dict[str, Result]:
         return self.attention().results()
@@ -97,9 +111,13 @@ class MultiheadAttention(AttentionOp):
         cluster = attention_plan.fused_cluster(problem, linear.problem(), card) if fuses else None
         if cluster is None:
             return self.attention(linear.launch(card)["out"]).launch(card)
+        operands = linear.operands() | {"lengths": None}  # Padding has to be written, as zeros.
+        if packing := self.visible.packing:
+            x = cast(Operand, operands["x"]).reshape(*packing.places.shape, -1)
+            operands |= {"x": x, "tokens": packing.tokens, "tiles": packing.tiles}
         written = self.call_kernel(
             "projected_attention",
-            linear.operands() | {"lengths": None},  # Padding has to be written, as zeros.
+            operands,
             {"out": Result(self.results()["out"].shape, tile_format(self.out, linear.out.dtype))},
             self.visible,
             problem.batch,
@@ -107,7 +125,7 @@ class MultiheadAttention(AttentionOp):
             cluster=cluster,
             fast_accumulation=self.fast_accumulation,
         )["out"]
-        return {"out": finish_format(written, self.out, None, card)}
+        return {"out": self.finished(written, card)}
 
 
 def _linear_layout(weight: Operand, hidden: int) -> Operand:
@@ -139,6 +157,7 @@ def multihead_attention(
     mask: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    packing: Packing | None = None,
     out_format: Any = None,
     fast_accumulation: bool = False,
     implementation: str | None = None,
@@ -155,6 +174,8 @@ def multihead_attention(
         bias_qk, mask: Have all the dimensions of `[..., heads, length, length]`, and broadcast
             to it.
         lengths: `[...]`. Rows beyond them have no effect, and come out as zeros.
+        packing: From `pack_tokens`, for an `x` that it has packed. It takes the place of the bias,
+            the mask, the lengths and the segments. Rows from its `count` on hold arbitrary values.
         scale, is_causal, segment_ids: As for `dot_product_attention`.
         out_format, fast_accumulation, implementation: As for `linear`.
     """
@@ -186,6 +207,10 @@ def multihead_attention(
         segment_ids=segment_ids,
         is_causal=is_causal,
     )
+    if packing is not None:
+        if visible.arrays or visible.separates_sequences:
+            raise ValueError("packing must come without bias_qk, mask, lengths and segment_ids")
+        visible = visible.packed(checked_packing(packing, x.shape))
     default = first_float_dtype(x, qkv_weight, qkv_bias, visible.bias)
     out = result_format("out_format", out_format, (*batch, length, width), default)
 

@@ -80,8 +80,8 @@ def tile_format(out: ResultFormat, measuring: np.dtype) -> ResultFormat:
     fmt = out.quantized
     if fmt is None:
         return out
-    if fmt.dtype != checks.INT4 and fmt.premultiply is None:
-        if fmt.scale is not None and fmt.scale.size == 1:
+    if fmt.dtype != checks.INT4:
+        if fmt.scale is not None and fmt.scale.size == 1 and fmt.premultiply is None:
             return out
         if fmt.scale is None and fmt.symmetric and not fmt.full_range and not fmt.group_size:
             return ResultFormat(measuring)

@@ -14,10 +14,9 @@ from jaxkern.extension import custom_call
 from jaxkern.ops import rows
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
-from jaxkern.results import Result, ResultFormat
+from jaxkern.results import INDICES, Result
 
 MAX_SORTED_TOKENS = 2**19  # kMaxSortedTokens in ffi/tokens/tokens.h
-_INDICES = ResultFormat(jnp.dtype(jnp.int32))
 
 
 @node
@@ -29,7 +28,7 @@ class SortTokens(Op):
     batched = ("indices",)
 
     def results(self) -> dict[str, Result]:
-        return {"out": Result(self.indices.shape, _INDICES)}
+        return {"out": Result(self.indices.shape, INDICES)}
 
     def reference(self) -> dict[str, jax.Array]:
         return {"out": jnp.sort(self.indices, stable=False)}
@@ -55,7 +54,7 @@ class SampleTokens(Op):
     batched = ("tickets",)
 
     def results(self) -> dict[str, Result]:
-        return {"out": Result((*self.tickets.shape[:-1], self.keep), _INDICES)}
+        return {"out": Result((*self.tickets.shape[:-1], self.keep), INDICES)}
 
     def reference(self) -> dict[str, jax.Array]:
         winners = jnp.argsort(self.tickets, stable=True)[..., : self.keep]

@@ -1,5 +1,6 @@
 """Which keys a query sees and how strongly: the arguments that both attention ops share."""
 
+import dataclasses
 import functools
 import operator
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jaxkern import checks
 from jaxkern.checks import Shape
 from jaxkern.ops import rows
+from jaxkern.ops.packing import Packing
 from jaxkern.pytree import node, static
 
 _SCORES = "[batch, heads, query, key]"
@@ -43,6 +45,18 @@ class Visibility:
     # Query q sees keys q - window_left to q + window_right. None is no limit.
     window_left: int | None = static()
     window_right: int | None = static()
+    packing: Packing | None = None  # It comes with its lengths, and with no other array.
+
+    def packed(self, packing: Packing) -> "Visibility":
+        lengths = packing.lengths
+        return dataclasses.replace(
+            self, query_lengths=lengths, key_lengths=lengths, packing=packing
+        )
+
+    def unpacked(self, packing: Packing) -> "Visibility":
+        """What the tokens see after `packing.unpack`."""
+        mask = (packing.places >= 0)[..., None, None, :]
+        return Visibility(None, mask, None, None, None, self.window_left, self.window_right)
 
     @property
     def separates_sequences(self) -> bool:

@@ -42,8 +42,7 @@ __global__ void __launch_bounds__((1 + Shape::kGroups) * kWarpgroup, 1)
   }
 }
 
-// Sizes the runs and the rings. Returns the block's
-// bytes of shared memory.
+// Sizes the runs and the rings. Returns the block's bytes of shared memory.
 template <class Shape>
 int plan(AttentionParams& params, int multiprocessors) {
   const AttentionArgs& args = params.args;
@@ -76,6 +75,7 @@ int plan(AttentionParams& params, int multiprocessors) {
 template <class Shape>
 cudaError_t describe_operands(AttentionParams& params) {
   const AttentionArgs& args = params.args;
+  const int batches = args.packing.starts ? (args.batch - 1) * args.queries + 1 : args.batch;
   const auto tokens = [&](TokenMaps& maps, const void* data, const Strides& strides, int count,
                           int heads, int tile_rows) {
     const auto in_boxes = [&](CUtensorMap& map, int rows) {
@@ -83,7 +83,7 @@ cudaError_t describe_operands(AttentionParams& params) {
                       {{2 * args.head_dim, Shape::KeyTile::kRowBytes},
                        {count, rows, strides.token},
                        {heads, 1, strides.head},
-                       {args.batch, 1, strides.batch}});
+                       {batches, 1, strides.batch}});
     };
     return first_error({in_boxes(maps.whole, tile_rows), in_boxes(maps.strip, maps.kStripRows)});
   };
@@ -104,8 +104,9 @@ cudaError_t describe_operands(AttentionParams& params) {
       tokens(params.value, args.value, args.key_strides, args.keys, args.key_heads, Shape::kKeys),
       pairs(params.bias, args.bias),
       pairs(params.mask, args.mask),
-      Shape::Writer::describe(params.out, args, args.batch * args.key_parts, args.queries,
-                              args.out_rows),
+      args.packing.starts ? Shape::Writer::describe_ragged(params.out, args, args.queries)
+                          : Shape::Writer::describe(params.out, args, args.batch * args.key_parts,
+                                                    args.queries, args.out_rows),
   });
 }
 

@@ -39,7 +39,8 @@ class Consumer {
         pipe_.tickets.wait_full(count_), pipe_.tickets.release(count_);
         mean.clear();
       }
-      if (share.slab < pipe_.params.slabs && query < args_.queries) write(run, query, mean);
+      if (share.slab < pipe_.params.slabs && query < run.written_end(args_))
+        write(run, query, mean);
       pass_over(share.after);
     }
     if (group_ == 0) take_turn();  // No barrier is left half arrived.
@@ -224,7 +225,10 @@ class Consumer {
       const float total = mean.total(h);
       return query + 8 * h < run.queries.end ? total : 0.f;
     });
-    writer_.write(mean.sums, totals, pipe_.params.out, first, run.head, run.out_batch);
+    const auto place = args_.packing.starts
+                           ? writer_.ragged(first, run.out_batch, run.queries.end, args_.queries)
+                           : typename Shape::Writer::Place{first, run.out_batch};
+    writer_.write(mean.sums, totals, pipe_.params.out, place, run.head);
     if (!args_.logsumexp && !args_.totals) return;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {

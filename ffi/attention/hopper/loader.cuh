@@ -100,6 +100,7 @@ __device__ __forceinline__ void load_runs(const Pipeline<Shape>& pipe) {
     const unsigned first_slab = uniform(ticket.first_slab);
     const Run run = uniform(ticket.run);
     if (first_key == ticket.kEnd) break;
+    const int batch = run.in_batch(params.args);
     const auto ask_for_more = [&] {
       if (cute::elect_one_sync()) pipe.shared.wanted.arrive();
       __syncwarp();
@@ -110,13 +111,13 @@ __device__ __forceinline__ void load_runs(const Pipeline<Shape>& pipe) {
     load_tokens<typename Shape::QueryTile>(
         pipe.tickets.barriers(count),
         [&](int slab) -> auto& { return pipe.queries(first_slab + slab); }, params.query,
-        run.keys.end ? run.queries : Span{}, Shape::kGroups * kSlab, run.head, run.batch);
+        run.keys.end ? run.queries : Span{}, Shape::kGroups * kSlab, run.head, batch);
 #pragma unroll 1
     for (int key = first_key; key < run.keys.end; key += Shape::kKeys, ++n) {
       const auto load = [&](const auto& ring, const TokenMaps& maps) {
         load_tokens<typename Shape::KeyTile>(
             ring.barriers(n), [&](int) -> auto& { return *ring[n]; }, maps, {key, run.keys.end},
-            Shape::kKeys, run.key_head, run.batch);
+            Shape::kKeys, run.key_head, batch);
       };
       pipe.keys.wait_empty(n);
       load(pipe.keys, params.key);

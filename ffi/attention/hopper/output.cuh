@@ -25,12 +25,29 @@ class HeadWriter {
                              {matrices, 1, strides.batch * bytes}});
   }
 
+  // For stretches that start at any token and have any height up to `rows`. The copy engine clips
+  // only at the end of an axis, so this has a matrix that ends at each token.
+  static cudaError_t describe_ragged(CUtensorMap& map, const AttentionArgs& args, int rows) {
+    return describe(map, args, args.batch * args.queries + 1, rows, {args.heads, args.heads, 1},
+                    -int64_t{rows} * args.heads);
+  }
+
+  struct Place {
+    int row;
+    int matrix;
+  };
+
+  // Where such a map has a row of the stretch from `top`. It never lies before the array.
+  __device__ static Place ragged(int row, int top, int height, int rows) {
+    return {rows - height + row, top + height};
+  }
+
   __device__ HeadWriter(const Sink& sink, Memory& memory)
       : sink_(sink), boxes_(memory), factor_(static_factor(sink)) {}
 
   // A row whose total is 0 gets zeros, whatever its sums.
   __device__ __forceinline__ void write(const float (*sums)[4], const Array<float, 2>& totals,
-                                        const CUtensorMap& map, int row, int head, int matrix) {
+                                        const CUtensorMap& map, Place place, int head) {
     Values values;
     memcpy(values.at, sums, sizeof(values.at));
     if (__any_sync(~0u, totals[0] == 0.f || totals[1] == 0.f)) {
@@ -40,7 +57,8 @@ class HeadWriter {
         [&](int r) { return totals[r] == 0.f ? 0.f : factor_ * reciprocal<true>(totals[r]); });
     values.each([&](float& value, int r) { value *= inverses[r]; });
     store_rounded(sink_.dtype, Array<float, 2>{1.f, 1.f}, [&](auto tag, auto round) {
-      boxes_.template write<decltype(tag)::value>(values, map, row, 0, round, head, matrix);
+      boxes_.template write<decltype(tag)::value>(values, map, place.row, 0, round, head,
+                                                  place.matrix);
     });
   }
 

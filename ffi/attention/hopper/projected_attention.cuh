@@ -12,6 +12,21 @@
 
 namespace jaxkern::hopper {
 
+// Where the tiles start: as their packing lists them, or else `step` rows apart. A tile ends where
+// the next starts.
+struct WholeSequences {
+  const int32_t* list;
+  int most;  // That a list can hold, or else that there are.
+  int step;
+  int rows;
+
+  __device__ int count() const { return list ? min(max(list[0], 0), most) : most; }
+
+  __device__ int first_row(int number) const {
+    return min(list ? max(list[1 + min(number, most)], 0) : number * step, rows);
+  }
+};
+
 template <DType T, int kDim>
 class AttendedOutput {
   static constexpr int kRows = kProjectedRows, kWidth = kProjectedWidth, kHeads = kWidth / kDim;
@@ -28,17 +43,17 @@ class AttendedOutput {
   static constexpr bool kHoldsRows = false;
 
   struct Params {
-    CUtensorMap maps[2];  // For the other tiles, and for the last.
+    CUtensorMap map;
     AttentionArgs args;
     Divisor length;
-    Divisor tile_rows;
-    int last_tile;
+    WholeSequences tiles;
   };
 
   // For each row of a tile: the rows that it sees, and its term as a key.
   struct Notes {
     uchar2 spans[kRows];
     float terms[kHeads][kRows];
+    int height;
   };
 
   struct Keys {
@@ -53,42 +68,55 @@ class AttendedOutput {
     typename Writer::Memory staging[kConsumerWarps];
   };
 
-  static int tile_rows(const AttentionArgs& args) { return kRows / args.queries * args.queries; }
+  static int row_step(const AttentionArgs& args) {
+    return args.packing.starts ? 1 : kRows / args.queries * args.queries;
+  }
 
   static cudaError_t describe(Params& params, const Product& product, const AttentionArgs& args,
                               int cluster) {
     if (cluster > 2) return cudaErrorInvalidConfiguration;
-    const int rows = tile_rows(args), last = (product.rows - 1) / rows;
+    const int step = row_step(args);
     params.args = args, params.length = args.queries;
-    params.tile_rows = rows, params.last_tile = last;
-    const Strides strides{int64_t{rows} * args.heads, args.heads, 1};
-    return first_error({Writer::describe(params.maps[0], args, std::max(last, 1), rows, strides),
-                        Writer::describe(params.maps[1], args, 1, product.rows - last * rows,
-                                         strides, last * strides.batch)});
+    params.tiles = {args.packing.tiles,
+                    args.packing.tiles ? args.batch : ceil_div(product.rows, step), step,
+                    product.rows};
+    return Writer::describe_ragged(params.map, args, kRows);
   }
 
   __device__ static void set_up(const Params& params, Shared&, int warp) {
-    if (warp < 2) cute::prefetch_tma_descriptor(&params.maps[warp]);
+    if (warp == 0) cute::prefetch_tma_descriptor(&params.map);
   }
 
-  __device__ __forceinline__ static void take_notes(const Params& params, Notes& notes, int top,
-                                                    int column, int clerk) {
+  template <int>
+  __device__ static const WholeSequences& stretches(const Product&, const Params& params) {
+    return params.tiles;
+  }
+
+  template <class Tile>
+  __device__ __forceinline__ static void take_notes(const Params& params, Notes& notes,
+                                                    const Tile& tile, int clerk) {
     const AttentionArgs& args = params.args;
+    const int top = tile.row;
+    const int height = min(max(params.tiles.first_row(tile.number + 1) - top, 0), kRows);
+    if (clerk == 0) notes.height = height;
 #pragma unroll 1
     for (int row = clerk; row < kRows; row += kClerks) {
-      const int batch = params.length.divide(top + row), token = top + row - batch * args.queries;
-      Span span{};
-      if (row < params.tile_rows.value() && batch < args.batch) {
-#pragma unroll
+      uchar2 seen{};
+      if (row < height) {
+        const bool packed = args.packing.starts;
+        const unsigned source = packed ? args.packing.tokens[top + row] : top + row;
+        const int batch = params.length.divide(min(source, params.tiles.rows - 1u));
+        const int start = (packed ? packed_start(args, batch) : batch * args.queries) - top;
+        const int token = row - start;
+#pragma unroll 1
         for (int h = 0; h < kHeads; ++h) {
-          notes.terms[h][row] = to_base2(key_term(args, batch, first_head(column) + h, token));
+          notes.terms[h][row] = to_base2(key_term(args, batch, first_head(tile.column) + h, token));
         }
         const int real = real_count(args.key_lengths, batch, args.keys);
-        if (token < real) span = reach(args, batch, token, {0, real});
+        const Span span = token < real ? reach(args, batch, token, {0, real}) : Span{};
+        if (span.first < span.end) seen = make_uchar2(start + span.first, start + span.end);
       }
-      const int start = row - token;
-      notes.spans[row] =
-          span.first < span.end ? make_uchar2(start + span.first, start + span.end) : uchar2{};
+      notes.spans[row] = seen;
     }
   }
 
@@ -130,7 +158,7 @@ class AttendedOutput {
       pin(queries.of);
     });
     const Notes& notes = sums.ticket.notes;
-    own_span_ = notes.spans[own_row()].x | notes.spans[own_row()].y << 8;
+    own_span_ = notes.spans[own_row()].x | notes.spans[own_row()].y << 8 | notes.height << 16;
 
     // See kPoison. Here it also stands for padding, and for the rows of the next tile.
     __syncwarp();
@@ -146,17 +174,13 @@ class AttendedOutput {
 
   __device__ __forceinline__ void finish(Queries& queries, int row, int column) {
     NamedBarrier::sync(kWarpgroup, kOwn + consumer_);
-
-    // The last pair of tiles may lack its lower one.
-    const int top = row - below_, tile = params_.tile_rows.divide(top);
-    const bool is_last = tile == params_.last_tile;
-    const bool is_real = top < params_.args.batch * params_.args.queries;
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       attend(queries, h, [&](const Mean& mean, int slab) {
-        if (!is_real) return;
-        writer_.write(mean.sums, {mean.total(0), mean.total(1)}, params_.maps[is_last],
-                      slab * kSlab + below_, first_head(column) + h, is_last ? 0 : tile);
+        const int first = slab * kSlab + below_, height = uniform(opaque(own_span_)) >> 16;
+        if (first >= height) return;
+        writer_.write(mean.sums, {mean.total(0), mean.total(1)}, params_.map,
+                      writer_.ragged(first, row - below_, height, kRows), first_head(column) + h);
       });
     }
   }
@@ -206,10 +230,10 @@ class AttendedOutput {
       shared_.terms[consumer_][head].each([&](int n, int i, float term) {
         scores[slab][n][i] = scores[slab][n][i] * scale_ + term;
       });
-      if (__any_sync(~0u, own_span_ != kRows << 8)) {
+      if (__any_sync(~0u, own_span_ % 65536 != kRows << 8)) {
         hide(scores[slab], Array<Span, 2>::of([&](int h) {
                const int span = __shfl_sync(~0u, own_span_, 2 * slab + h, 4);
-               return Span{span % 256, span / 256};
+               return Span{span % 256, span / 256 % 256};
              }),
              0);
       }
@@ -236,7 +260,7 @@ class AttendedOutput {
   const int below_;
   const float scale_;
   Writer writer_;
-  unsigned own_span_;
+  unsigned own_span_;  // A byte each for its first row and its end, and for the tile's height.
 };
 
 template <DType kInput>
@@ -245,7 +269,7 @@ cudaError_t projected_attention(const Product& product, const AttentionArgs& arg
   const auto launch_for = [&]<int kDim>() {
     using Output = AttendedOutput<kInput == DType::kF16 ? kInput : DType::kBF16, kDim>;
     return launch<MainLoop<kInput, kProjectedRows, 3 * kProjectedWidth, false, 3>, Output>(
-        product, args, cluster, stream, Output::tile_rows(args));
+        product, args, cluster, stream, Output::row_step(args));
   };
   return args.head_dim == 32 ? launch_for.template operator()<32>()
                              : launch_for.template operator()<64>();

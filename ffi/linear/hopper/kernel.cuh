@@ -91,8 +91,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   Loop loop(plan, memory + sizeof(shared), shared.barriers);
   if (warp < 4) {
     // Finding the first tile takes as long as setting up the barriers.
-    Walk<Loop::kRows, Loop::kColumns, Output::kHoldsRows> tile(params.product, plan,
-                                                               params.schedule);
+    const auto stretches = Output::template stretches<Loop::kRows>(params.product, params.output);
+    Walk<std::decay_t<decltype(stretches)>, Loop::kColumns, Output::kHoldsRows> tile(
+        stretches, params.product, plan, params.schedule);
     start_together();
     if (Loop::kSlabs > 1) cutlass::arch::warpgroup_reg_dealloc<24>();
     if (warp == 0) {

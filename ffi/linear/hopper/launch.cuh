@@ -19,13 +19,12 @@ cudaError_t launch(const Product& product, const Args& args, int cluster, cudaSt
                             .numAttrs = 1};
   Params<Output> params{.product = product};
   params.plan.cluster = cluster;
-  params.plan.row_step = row_step;
   // Many small tiles side by side lose more by keeping in step than they gain by sharing.
   params.plan.sharers = Output::kHoldsRows && Loop::kRows == 64 ? 1 : cluster;
   // A cluster lies in one group of multiprocessors, so large ones leave some of them idle.
   int room = 0;
   if (const cudaError_t status = first_error({
-          Loop::fit(params.plan, params.operands, product,
+          Loop::fit(params.plan, params.operands, product, row_step,
                     kSharedBytes - sizeof(Shared<Loop, Output>)),
           Output::describe(params.output, product, args, cluster),
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
@@ -36,7 +35,7 @@ cudaError_t launch(const Product& product, const Args& args, int cluster, cudaSt
   }
 
   const int across = Output::kHoldsRows ? 1 : ceil_div(product.columns, Loop::kColumns);
-  const int down = ceil_div(params.plan.tiles_down, Output::kHoldsRows ? 1 : cluster);
+  const int down = ceil_div(ceil_div(product.rows, row_step), Output::kHoldsRows ? 1 : cluster);
   params.schedule.across = across;
   params.schedule.per_band = Schedule::kBand * across;
   config.gridDim.y = std::min<int64_t>(int64_t{down} * across, room);

@@ -7,7 +7,7 @@
 namespace jaxkern::hopper {
 
 template <class Values>
-class ActivatedOutput : public WithoutNotes {
+class ActivatedOutput : public PlainTiles {
  public:
   static constexpr bool kHoldsRows = false;
   // The large tiles gain more from a further stage of the ring than from a second box.

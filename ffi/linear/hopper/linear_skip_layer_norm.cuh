@@ -13,7 +13,7 @@
 namespace jaxkern::hopper {
 
 template <class Values>
-class NormalizedOutput : public WithoutNotes {
+class NormalizedOutput : public PlainTiles {
  public:
   static constexpr bool kHoldsRows = true;
   static constexpr int kColumns = Values::kColumns;

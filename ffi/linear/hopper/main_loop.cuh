@@ -34,8 +34,6 @@ struct LoopPlan {
   int steps;  // The stages that a tile passes through.
   Divisor stages;
   int cluster;
-  int row_step;  // From one tile to the next, which may overlap if every row is real.
-  int tiles_down;
   // The blocks that take turns at loading their common operand for each other: all, or one.
   Divisor sharers;
   Edge x;
@@ -81,12 +79,11 @@ class MainLoop {
   // A thread's part of one slab, in the order of a Fragment.
   using Slab = std::conditional_t<kInput == DType::kI8, uint32_t, float>[kColumns / 2];
 
-  // Completes a plan that has its cluster, its sharers and its row step.
-  static cudaError_t fit(LoopPlan& plan, Operands& operands, const Product& product,
+  // Completes a plan that has its cluster and its sharers. Tiles start on multiples of `row_step`.
+  static cudaError_t fit(LoopPlan& plan, Operands& operands, const Product& product, int row_step,
                          int ring_bytes) {
     const int depth_bytes = product.depth * byte_width(kInput);
     plan.steps = ceil_div(depth_bytes, kStageDepthBytes);
-    plan.tiles_down = ceil_div(product.rows, plan.row_step);
     plan.stages = std::min(ring_bytes / kStageBytes, kMaxStages);
     const auto tiled = [&](Maps& maps, Edge& edge, const Source& source, int rows, int tile_rows,
                            int step) {
@@ -107,7 +104,7 @@ class MainLoop {
       maps[1] = maps[0];
       return status;
     };
-    return first_error({tiled(operands.x, plan.x, product.x, product.rows, kRows, plan.row_step),
+    return first_error({tiled(operands.x, plan.x, product.x, product.rows, kRows, row_step),
                         kStacked > 1 ? stacked(operands.weight)
                                      : tiled(operands.weight, plan.weight, product.weight,
                                              product.columns, kColumns, kColumns)});

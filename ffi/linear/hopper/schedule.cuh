@@ -13,11 +13,13 @@ namespace jaxkern::hopper {
 template <int kRows>
 class RealStretches {
  public:
-  __device__ __forceinline__ RealStretches(const Product& product, const LoopPlan& plan)
-      : product_(product), plan_(plan) {}
+  __device__ __forceinline__ explicit RealStretches(const Product& product) : product_(product) {}
 
   __device__ __forceinline__ int count() {
-    if (!product_.real.lengths) return plan_.tiles_down;
+    if (has_no_gaps()) {
+      const int32_t* lengths = product_.real.lengths;
+      return ceil_div(lengths ? min(max(*lengths, 0), product_.rows) : product_.rows, kRows);
+    }
     int total = 0;
 #pragma unroll 1
     for (int start = 0; start < product_.rows; start += kWindow) total += __popc(look(start));
@@ -25,7 +27,7 @@ class RealStretches {
   }
 
   __device__ __forceinline__ int first_row(int number) {
-    if (!product_.real.lengths) return number * plan_.row_step;
+    if (has_no_gaps()) return number * kRows;
 #pragma unroll 1
     while (number < before_ || number >= before_ + __popc(real_)) {
       const bool back = number < before_;
@@ -41,13 +43,16 @@ class RealStretches {
  private:
   static constexpr int kWindow = 32 * kRows;
 
+  __device__ bool has_no_gaps() const {
+    return !product_.real.lengths || product_.real.period.value() == product_.rows;
+  }
+
   __device__ __forceinline__ unsigned look(int start) const {
     const int row = start + threadIdx.x % 32 * kRows, rows = product_.rows;
     return __ballot_sync(~0u, row < rows && product_.real.any_in(row, min(row + kRows, rows)));
   }
 
   const Product& product_;
-  const LoopPlan& plan_;
   int start_ = -kWindow;
   unsigned real_ = 0;
   int before_ = 0;  // The real stretches before the window.
@@ -59,22 +64,24 @@ struct Schedule {
   Divisor per_band;
 };
 
-// The tiles of this block. A whole warp walks them.
+// The tiles of this block, in the rows that a RealStretches or its like numbers. A whole warp walks
+// them.
 //
 // Clusters take turns down a band of rows and then move right, so those running at the same time
 // cover a squarish patch, and find each other's operands in L2.
-template <int kRows, int kColumns, bool kSideBySide>
+template <class Stretches, int kColumns, bool kSideBySide>
 class Walk {
  public:
   int row;  // These stay as they are once the walk is done.
   int column;
+  int number;  // That of its stretch, unless kSideBySide.
 
-  __device__ __forceinline__ Walk(const Product& product, const LoopPlan& plan,
-                                  const Schedule& schedule)
+  __device__ __forceinline__ Walk(const Stretches& stretches, const Product& product,
+                                  const LoopPlan& plan, const Schedule& schedule)
       : product_(product),
         plan_(plan),
         schedule_(schedule),
-        stretches_(product, plan),
+        stretches_(stretches),
         count_(stretches_.count()),
         unit_(blockIdx.y) {
     locate();
@@ -100,7 +107,7 @@ class Walk {
     const int top = schedule_.per_band.divide(unit_) * Schedule::kBand;
     const unsigned within = unit_ - top * schedule_.across;
     const unsigned height = min(Schedule::kBand, down() - top), right = opaque(within / height);
-    const int number = ((top + within - right * height) << pairs()) + (pairs() ? blockIdx.x : 0);
+    number = ((top + within - right * height) << pairs()) + (pairs() ? blockIdx.x : 0);
     // The last pair may lack its lower tile, whose block then works below the matrix.
     row = number < count_ ? stretches_.first_row(number) : product_.rows;
     column = right * kColumns;
@@ -109,7 +116,7 @@ class Walk {
   const Product& product_;
   const LoopPlan& plan_;
   const Schedule& schedule_;
-  RealStretches<kRows> stretches_;
+  Stretches stretches_;
   const int count_;
   int unit_;
 };

@@ -5,6 +5,7 @@
 #include <cutlass/arch/barrier.h>
 
 #include "common/hopper/wgmma.cuh"
+#include "linear/hopper/schedule.cuh"
 #include "linear/output_stage.cuh"
 
 namespace jaxkern::hopper {
@@ -12,12 +13,17 @@ namespace jaxkern::hopper {
 // The threads that fill in tickets: those of the first warpgroup, less its first warp.
 inline constexpr int kClerks = kWarpgroup - 32;
 
-// The base of an `Output` that needs nothing more from the clerks.
-struct WithoutNotes {
+// The base of an `Output` whose tiles lie on a grid, and need nothing more from the clerks.
+struct PlainTiles {
   struct Notes {};
 
-  template <class Params>
-  __device__ static void take_notes(const Params&, Notes&, int row, int column, int clerk) {}
+  template <int kRows, class Params>
+  __device__ static auto stretches(const Product& product, const Params&) {
+    return RealStretches<kRows>(product);
+  }
+
+  template <class Params, class Tile>
+  __device__ static void take_notes(const Params&, Notes&, const Tile&, int clerk) {}
 };
 
 template <class Loop, class Output>
@@ -72,7 +78,7 @@ __device__ __forceinline__ void hand_out_tickets(const Product& product,
         if (mine < Loop::kColumns) ticket.terms[mine] = terms[i].decode(product);
         if (mine < Loop::kRows) ticket.row_scales[mine] = row_scales[i];
       }
-      Output::take_notes(output, ticket.notes, row, column, clerk);
+      Output::take_notes(output, ticket.notes, tile, clerk);
     });
   }
   hand_out(Ticket<Loop, Output>::kEnd, 0, [](auto&) {});
