@@ -83,6 +83,7 @@ nanobind_add_module(
   ffi/common/call.cc
   ffi/common/hopper/tensor_map.cc
   ffi/attention/handler.cc
+  ffi/chain/handler.cc
   ffi/convert/handler.cc
   ffi/linear/handler.cc
   ffi/norm/handler.cc

@@ -10,6 +10,7 @@
 namespace jaxkern {
 
 void run_attention(const Call& call);
+void run_chain(const Call& call);
 void run_dequantize(const Call& call);
 void run_embedding_lookup(const Call& call);
 void run_gather_tokens(const Call& call);
@@ -24,6 +25,30 @@ void run_sample_tokens(const Call& call);
 void run_scatter_tokens(const Call& call);
 void run_skip_layer_norm(const Call& call);
 void run_sort_tokens(const Call& call);
+
+struct Handler {
+  std::string_view name;  // Its custom call is jaxkern_<name>.
+  void (*run)(const Call&);
+};
+
+inline constexpr Handler kHandlers[] = {
+    {"chain", run_chain},
+    {"dequantize", run_dequantize},
+    {"dot_product_attention", run_attention},
+    {"embedding_lookup", run_embedding_lookup},
+    {"gather_tokens", run_gather_tokens},
+    {"linear", run_linear},
+    {"linear_skip_layer_norm", run_linear_skip_layer_norm},
+    {"pack_int4", run_pack_int4},
+    {"pack_tokens", run_pack_tokens},
+    {"projected_attention", run_projected_attention},
+    {"qkv_attention", run_qkv_attention},
+    {"quantize", run_quantize},
+    {"sample_tokens", run_sample_tokens},
+    {"scatter_tokens", run_scatter_tokens},
+    {"skip_layer_norm", run_skip_layer_norm},
+    {"sort_tokens", run_sort_tokens},
+};
 
 Product read_product(const Call& call);
 NormStage read_norm_stage(const Call& call, int rows, int width);

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 
 #include <exception>
+#include <utility>
 
 #include "handlers.h"
 
@@ -11,11 +12,27 @@ namespace {
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
 
+template <class Remaining>
+std::vector<ffi::AnyBuffer> arrays(const Remaining& remaining) {
+  std::vector<ffi::AnyBuffer> buffers;
+  buffers.reserve(remaining.size());
+  for (size_t i = 0; i < remaining.size(); ++i) {
+    auto buffer = remaining.template get<ffi::AnyBuffer>(i);
+    require(buffer.has_value(), "each operand and result", "must be an array");
+    if constexpr (std::is_same_v<Remaining, ffi::RemainingRets>) {
+      buffers.push_back(**buffer);
+    } else {
+      buffers.push_back(*buffer);
+    }
+  }
+  return buffers;
+}
+
 template <void (*kRun)(const Call&)>
 ffi::Error guarded(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   try {
-    kRun(Call(stream, operands, results, attributes));
+    kRun(Call({stream}, arrays(operands), arrays(results), attributes));
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jaxkern: ") + error.what());
@@ -47,21 +64,9 @@ nb::capsule capsule() {
 NB_MODULE(_ffi, module) {
   using namespace jaxkern;
   nb::dict handlers;
-  handlers["dequantize"] = capsule<run_dequantize>();
-  handlers["dot_product_attention"] = capsule<run_attention>();
-  handlers["embedding_lookup"] = capsule<run_embedding_lookup>();
-  handlers["gather_tokens"] = capsule<run_gather_tokens>();
-  handlers["linear"] = capsule<run_linear>();
-  handlers["linear_skip_layer_norm"] = capsule<run_linear_skip_layer_norm>();
-  handlers["pack_int4"] = capsule<run_pack_int4>();
-  handlers["pack_tokens"] = capsule<run_pack_tokens>();
-  handlers["projected_attention"] = capsule<run_projected_attention>();
-  handlers["qkv_attention"] = capsule<run_qkv_attention>();
-  handlers["quantize"] = capsule<run_quantize>();
-  handlers["sample_tokens"] = capsule<run_sample_tokens>();
-  handlers["scatter_tokens"] = capsule<run_scatter_tokens>();
-  handlers["skip_layer_norm"] = capsule<run_skip_layer_norm>();
-  handlers["sort_tokens"] = capsule<run_sort_tokens>();
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    ((handlers[kHandlers[kIndex].name.data()] = capsule<kHandlers[kIndex].run>()), ...);
+  }(std::make_index_sequence<std::size(kHandlers)>{});
   module.attr("handlers") = handlers;
   module.attr("jaxlib_version") = JAXKERN_JAXLIB_VERSION;
   module.def("driver_version", [] {

@@ -7,6 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxkern import interop, models
 from jaxkern.block import Block, Dense, Norm
+from jaxkern.chains import chain
 from jaxkern.explanation import Explanation, Step, explain
 from jaxkern.formats import Format
 from jaxkern.ops.attention import dot_product_attention
@@ -33,6 +34,7 @@ __all__ = [
     "QArray",
     "Recipe",
     "Step",
+    "chain",
     "dequantize",
     "dot_product_attention",
     "embedding_lookup",

@@ -14,14 +14,11 @@ import numpy as np
 
 from jaxkern.checks import Shape
 from jaxkern.formats import Format
+from jaxkern.launch import Launch
 from jaxkern.qarray import Operand, QArray, assemble, group_length
 from jaxkern.results import Result
 
 BUILD_COMMAND = "JAXKERN_CUDA=ON pip install . (in a checkout of jaxkern)"
-
-# XLA may pass a slice in place, at an address that no kernel can read. A handler moves such an
-# operand into spare memory first. One above this size is not worth the room, so XLA copies it.
-_SPARED_BYTES = 2**27
 
 
 def _release(version: str) -> list[int]:
@@ -93,7 +90,7 @@ def custom_call(
     overwrites: Mapping[str, str] | None = None,
     **attributes: Any,
 ) -> dict[str, Operand]:
-    """Calls a handler with named buffers; `ffi/common/call.h` is the other side.
+    """Calls a handler with named buffers.
 
     `overwrites` maps an operand to the result that takes over its buffer.
     """
@@ -112,22 +109,18 @@ def custom_call(
 
     inputs = {name: value for name, value in told.items() if isinstance(value, jax.Array)}
     settings = {n: _attribute(v) for n, v in told.items() if n not in inputs and v is not None}
-    spare = sum(-(-x.nbytes // 16) * 16 for x in inputs.values() if x.nbytes <= _SPARED_BYTES)
-    outputs["spare"] = jax.ShapeDtypeStruct((spare,), jnp.uint8)
-    aliases = {list(inputs).index(a): list(outputs).index(b) for a, b in (overwrites or {}).items()}
-    call = jax.ffi.ffi_call(
-        f"jaxkern_{handler}", list(outputs.values()), input_output_aliases=aliases
+    aliases = [
+        (list(inputs).index(a), list(outputs).index(b)) for a, b in (overwrites or {}).items()
+    ]
+    launch = Launch(
+        handler,
+        tuple(inputs),
+        tuple(outputs),
+        tuple(outputs.values()),
+        tuple(settings.items()),
+        tuple(aliases),
     )
-    arrays = call(
-        *(
-            x if x.nbytes <= _SPARED_BYTES else jax.lax.optimization_barrier(x)
-            for x in inputs.values()
-        ),
-        operands="".join(f"{name}," for name in inputs),
-        results="".join(f"{name}," for name in outputs),
-        **settings,
-    )
-    written = dict(zip(outputs, arrays, strict=True))
+    written = dict(zip(outputs, launch.bind(*inputs.values()), strict=True))
 
     def assembled(name: str, result: Result) -> Operand:
         fmt = result.format.quantized

@@ -210,24 +210,28 @@ def _loop(
 ) -> list[jax.Array]:
     """One call for each example, since a kernel takes a single set of weights."""
     mapped = {i: jnp.moveaxis(leaves[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-    return jax.lax.map(lambda one: bind(*_replaced(leaves, one)), mapped)
+    return jax.lax.map(lambda one: bind(*replaced(leaves, one)), mapped)
 
 
-def _replaced(leaves: Sequence[jax.Array], new: dict[int, jax.Array]) -> list[jax.Array]:
+def replaced(leaves: Sequence[jax.Array], new: dict[int, jax.Array]) -> list[jax.Array]:
     return [new.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+
+def moving_tangents(tangents: Sequence[Any]) -> dict[int, jax.Array]:
+    """By their index, those that are not known to be zero."""
+    return {
+        i: tangent
+        for i, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
 
 
 def _jvp(
     primitive: Primitive, leaves: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[jax.Array], list[Any]]:
     op = call.op(leaves)
-    moving = {
-        i: tangent
-        for i, (path, tangent) in enumerate(zip(_paths(op), tangents, strict=True))
-        if not isinstance(tangent, ad.Zero)
-        and tangent.dtype != jax.dtypes.float0
-        and not isinstance(getattr(op, path[0]), QArray)
-    }
+    constant = [isinstance(getattr(op, path[0]), QArray) for path in _paths(op)]
+    moving = {i: tangent for i, tangent in moving_tangents(tangents).items() if not constant[i]}
     if moving and any(result.format.quantized for result in op.results().values()):
         raise TypeError(
             f"{op.name} has a quantized result, which cannot be differentiated. Keep the result "
@@ -235,13 +239,13 @@ def _jvp(
         )
     primals = {i: leaves[i] for i in moving}
     if moving and op.is_fused:
-        return jax.jvp(lambda floats: call.split(*_replaced(leaves, floats)), [primals], [moving])
+        return jax.jvp(lambda floats: call.split(*replaced(leaves, floats)), [primals], [moving])
     outputs = primitive.bind(*leaves, call=call)
     if not moving:
         return outputs, [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
 
     def reference(floats: dict[int, jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
-        return call.fallback(*_replaced(leaves, floats))
+        return call.fallback(*replaced(leaves, floats))
 
     shardings = [jax.typeof(output).sharding for output in outputs]
     if shardings[0].mesh.explicit_axes:  # As in the lowering, the reference ignores shardings.

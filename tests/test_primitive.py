@@ -13,7 +13,7 @@ from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
-from jaxkern import extension
+from jaxkern import launch
 from tests.examples import BATCH, NAMES, examples
 from tests.oracles import F16, INT8, exact, normal, relative_error, stored
 
@@ -70,7 +70,7 @@ def test_scan_over_slices_that_may_not_be_aligned(run, width):
 
 @pytest.mark.parametrize(("start", "spared_bytes"), [(1, 2**20), (2, 256), (64, 2**20)])
 def test_slices_that_start_anywhere(run, monkeypatch, start, spared_bytes):
-    monkeypatch.setattr(extension, "_SPARED_BYTES", spared_bytes)
+    monkeypatch.setattr(launch, "_SPARED_BYTES", spared_bytes)
     jax.clear_caches()
 
     def f(flat, implementation):

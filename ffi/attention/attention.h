@@ -31,8 +31,8 @@ struct Strides {
   __device__ int64_t at(int b, int t, int h) const { return b * batch + t * token + h * head; }
 };
 
-// Where the sequences lie if they are packed; see jaxkern/ops/packing.py. Absent if `starts` is null.
-// A stride along the batch is then that of a token, and a sequence's index is its first row.
+// Where the sequences lie if they are packed; see jaxkern/ops/packing.py. Absent if `starts` is
+// null. A stride along the batch is then that of a token, and a sequence's index is its first row.
 struct Packing {
   const int32_t* starts = nullptr;
   Divisor sequences;                // In each matrix.
@@ -87,28 +87,27 @@ struct AttentionArgs {
 };
 
 // These need at least one query.
-cudaError_t attention_on_halves(const AttentionArgs& args, cudaStream_t stream);
-cudaError_t attention_on_floats(const AttentionArgs& args, cudaStream_t stream);
+cudaError_t attention_on_halves(const AttentionArgs& args, Stream stream);
+cudaError_t attention_on_floats(const AttentionArgs& args, Stream stream);
 
 // Writes the results of `whole` from those of `parts`.
-cudaError_t join_key_parts(const AttentionArgs& parts, const AttentionArgs& whole,
-                           cudaStream_t stream);
+cudaError_t join_key_parts(const AttentionArgs& parts, const AttentionArgs& whole, Stream stream);
 
 namespace hopper {
 
-cudaError_t attention_in_tf32(const AttentionArgs& args, cudaStream_t stream);
+cudaError_t attention_in_tf32(const AttentionArgs& args, Stream stream);
 
 // For 16-bit floats and at least one key. The rows of `out`, and those of a bias or mask that
 // depends on the query, are a multiple of 16 bytes. It overwrites `counter`.
 template <DType T>
-cudaError_t attention(const AttentionArgs& args, int32_t* counter, cudaStream_t stream);
+cudaError_t attention(const AttentionArgs& args, int32_t* counter, Stream stream);
 
 // Attention on x @ weight^T + bias, which is [batch * queries, 3, heads, head_dim]. It takes up to
 // 128 tokens, heads of 32 or 64 that fill a multiple of 64 columns, no bias or mask that depends on
 // the query, and the key lengths for both. float8 accumulates fast. A cluster is as for `linear`.
 template <DType kInput>
 cudaError_t projected_attention(const Product& product, const AttentionArgs& args, int cluster,
-                                cudaStream_t stream);
+                                Stream stream);
 
 }  // namespace hopper
 }  // namespace jaxkern

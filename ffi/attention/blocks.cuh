@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/run.cuh"
+#include "common/overlap.cuh"
 
 namespace jaxkern {
 
@@ -37,14 +38,14 @@ struct RunRows {
 // `pairwise` is the kernel for a bias or a mask that depends on the query.
 template <class Kernel>
 cudaError_t launch_runs(Kernel plain, Kernel pairwise, const AttentionArgs& args, int queries,
-                        int threads, int shared_bytes, cudaStream_t stream) {
+                        int threads, int shared_bytes, Stream stream) {
   const Kernel kernel = args.is_pairwise() ? pairwise : plain;
   const cudaError_t status =
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   if (status != cudaSuccess) return status;
   const Runs runs(args, queries);
-  kernel<<<runs.count(), threads, shared_bytes, stream>>>(args, runs);
-  return cudaGetLastError();
+  return launch_kernel(kernel, {dim3(runs.count()), dim3(threads), shared_bytes}, stream, args,
+                       runs);
 }
 
 }  // namespace jaxkern

@@ -3,7 +3,7 @@
 
 namespace jaxkern {
 
-cudaError_t attention_on_floats(const AttentionArgs& args, cudaStream_t stream) {
+cudaError_t attention_on_floats(const AttentionArgs& args, Stream stream) {
   if (args.full_precision) {
     if (args.head_dim <= 32) return launch_attention<SplitFloats, 32, 1, 32, 3>(args, stream);
     if (args.head_dim <= 64) return launch_attention<SplitFloats, 64, 1, 32, 2>(args, stream);

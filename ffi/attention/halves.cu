@@ -5,7 +5,7 @@ namespace jaxkern {
 namespace {
 
 template <class Math>
-cudaError_t launch(const AttentionArgs& args, cudaStream_t stream) {
+cudaError_t launch(const AttentionArgs& args, Stream stream) {
   // Many short sequences are bound by latency, so a multiprocessor takes many at once.
   if (args.queries <= 32 && args.keys <= 32) {
     if (args.head_dim <= 32) return launch_attention<Math, 32, 1, 16, 20, 1>(args, stream);
@@ -20,7 +20,7 @@ cudaError_t launch(const AttentionArgs& args, cudaStream_t stream) {
 
 }  // namespace
 
-cudaError_t attention_on_halves(const AttentionArgs& args, cudaStream_t stream) {
+cudaError_t attention_on_halves(const AttentionArgs& args, Stream stream) {
   return args.dtype == DType::kBF16 ? launch<Halves<DType::kBF16>>(args, stream)
                                     : launch<Halves<DType::kF16>>(args, stream);
 }

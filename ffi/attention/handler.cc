@@ -100,7 +100,7 @@ void require_copyable(const Call& call, const AttentionArgs& args) {
   }
 }
 
-cudaError_t launch_kernel(const Call& call, const AttentionArgs& args) {
+cudaError_t attend(const Call& call, const AttentionArgs& args) {
   const bool hopper = call.attribute<bool>("hopper");
   if (args.dtype == DType::kF32) {
     return (hopper && !args.full_precision ? hopper::attention_in_tf32 : attention_on_floats)(
@@ -120,7 +120,7 @@ void finish_and_launch(const Call& call, AttentionArgs args) {
   args.full_precision = call.attribute<bool>("full_precision");
   if (call.attribute<bool>("folds_heads")) fold_heads(args);
   const int64_t key_parts = call.attribute<int64_t>("key_parts");
-  if (key_parts == 1) return check_launch(launch_kernel(call, args));
+  if (key_parts == 1) return check_launch(attend(call, args));
 
   require(key_parts > 1 && key_parts <= kMaxKeyParts && !args.packing.starts &&
               args.rows() * args.head_dim * kMaxKeyParts <= kMaxExtent,
@@ -132,7 +132,7 @@ void finish_and_launch(const Call& call, AttentionArgs args) {
   parts.totals =
       reinterpret_cast<float2*>(call.output("totals").as<float>(2 * key_parts * args.rows()));
   parts.logsumexp = nullptr;
-  check_launch(launch_kernel(call, parts));
+  check_launch(attend(call, parts));
   check_launch(join_key_parts(parts, args, call.stream()));
 }
 

@@ -42,8 +42,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-cudaError_t join_key_parts(const AttentionArgs& parts, const AttentionArgs& whole,
-                           cudaStream_t stream) {
+cudaError_t join_key_parts(const AttentionArgs& parts, const AttentionArgs& whole, Stream stream) {
   const int lanes = std::bit_ceil<unsigned>(parts.key_parts), rows = whole.rows();
   const int blocks = ceil_div(rows * (whole.head_dim / kVector) * lanes, kThreads);
   join_kernel<<<blocks, kThreads, 0, stream>>>(whole, static_cast<const float*>(parts.out.data),

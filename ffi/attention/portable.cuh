@@ -56,13 +56,14 @@ __device__ __forceinline__ void start_copy(cute::uint128_t (&tile)[kRows][kPadde
 template <class Shape, bool kPairwise>
 __global__ void __launch_bounds__(Shape::kThreads,
                                   Shape::kBlocks - (kPairwise && Shape::kBlocks > 2))
-    attention_kernel(const __grid_constant__ AttentionArgs args,
-                     const __grid_constant__ Runs runs) {
+    attention_kernel(const __grid_constant__ AttentionArgs args, const __grid_constant__ Runs runs,
+                     Overlap overlap) {
   using Math = typename Shape::Math;
   constexpr int kTiles = Shape::kTiles, kKeys = Shape::kKeys, kTermTiles = kTermKeys / kKeys;
   extern __shared__ __align__(16) char memory[];
   auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory);
 
+  overlap.wait_and_admit_next();
   const Run run = runs.at(args, blockIdx.x);
   const RunRows rows{args, run, Math::kBytes};
   const ScoreRule rule(args, run);
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(Shape::kThreads,
 }
 
 template <class Math, int kDim, int kTiles, int kKeys, int kBlocks, int kWarps = 4>
-cudaError_t launch_attention(const AttentionArgs& args, cudaStream_t stream) {
+cudaError_t launch_attention(const AttentionArgs& args, Stream stream) {
   using Shape = AttentionShape<Math, kDim, kTiles, kKeys, kBlocks, kWarps>;
   constexpr int kBytes = sizeof(typename Shape::Shared);
   static_assert(kBytes <= 99 * 1024, "compute capability 8.6 has no more shared memory");

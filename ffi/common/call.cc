@@ -12,24 +12,17 @@ const Buffer* find(const std::vector<Buffer>& buffers, std::string_view name) {
   return found == buffers.end() ? nullptr : &*found;
 }
 
-template <class Get>
-std::vector<Buffer> name_buffers(std::string_view names, size_t count, Get get) {
-  require(static_cast<size_t>(std::ranges::count(names, ',')) == count, names,
+std::vector<Buffer> name_buffers(std::string_view names, Call::Buffers nameless) {
+  require(static_cast<size_t>(std::ranges::count(names, ',')) == nameless.size(), names,
           "must name every buffer, with a comma after each");
   std::vector<Buffer> buffers;
-  buffers.reserve(count);
-  for (size_t i = 0; i < count; ++i) {
+  buffers.reserve(nameless.size());
+  for (const ffi::AnyBuffer& buffer : nameless) {
     const std::string_view name = names.substr(0, names.find(','));
     names.remove_prefix(name.size() + 1);
-    buffers.emplace_back(name, get(i, name));
+    buffers.emplace_back(name, buffer);
   }
   return buffers;
-}
-
-template <class T>
-T array(ffi::ErrorOr<T> buffer, std::string_view name) {
-  require(buffer.has_value(), name, "must be an array");
-  return *buffer;
 }
 
 void require_matrix(const Buffer& buffer, int64_t rows, int64_t width) {
@@ -57,11 +50,9 @@ void* Buffer::aligned_data() const {
 
 void Buffer::align(std::span<char>& spare, cudaStream_t stream) {
   if (reinterpret_cast<uintptr_t>(data_) % 16 == 0) return;
-  const size_t bytes =
-      buffer_.element_type() == ffi::S4 ? (size() + 1) / 2 : size() * element_bytes();
-  const size_t room = ceil_div<size_t>(bytes, 16) * 16;
+  const size_t room = ceil_div<size_t>(bytes(), 16) * 16;
   require(room <= spare.size(), name_, "must be aligned to 16 bytes, or fit in the result spare");
-  check_launch(cudaMemcpyAsync(spare.data(), data_, bytes, cudaMemcpyDeviceToDevice, stream));
+  check_launch(cudaMemcpyAsync(spare.data(), data_, bytes(), cudaMemcpyDeviceToDevice, stream));
   data_ = spare.data();
   spare = spare.subspan(room);
 }
@@ -93,6 +84,10 @@ int Buffer::element_bytes() const {
   }
 }
 
+size_t Buffer::bytes() const {
+  return buffer_.element_type() == ffi::S4 ? (size() + 1) / 2 : size() * element_bytes();
+}
+
 int Buffer::dim(int axis) const {
   const int rank = buffer_.dimensions().size();
   require(rank + axis >= 0, name_, "has too few dimensions");
@@ -115,18 +110,18 @@ void Buffer::require_size(int64_t count) const {
                               " elements, but needs " + std::to_string(count));
 }
 
-Call::Call(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-           ffi::Dictionary attributes)
-    : stream_(stream), attributes_(attributes) {
-  inputs_ = name_buffers(
-      attribute<std::string_view>("operands"), operands.size(),
-      [&](size_t i, auto name) { return array(operands.get<ffi::AnyBuffer>(i), name); });
-  outputs_ = name_buffers(
-      attribute<std::string_view>("results"), results.size(),
-      [&](size_t i, auto name) { return *array(results.get<ffi::AnyBuffer>(i), name); });
-  if (const Buffer* room = find(outputs_, "spare")) {
-    std::span spare(static_cast<char*>(room->aligned_data()), room->size() * room->element_bytes());
-    for (Buffer& buffer : inputs_) buffer.align(spare, stream);
+Call::Call(Stream stream, Buffers operands, Buffers results, ffi::Dictionary attributes)
+    : stream_(stream),
+      attributes_(attributes),
+      inputs_(name_buffers(attribute<std::string_view>("operands"), operands)),
+      outputs_(name_buffers(attribute<std::string_view>("results"), results)) {
+  const Buffer* room = find(outputs_, "spare");
+  if (!room) return;
+  std::span spare(static_cast<char*>(room->aligned_data()), room->bytes());
+  for (Buffer& buffer : inputs_) {
+    // Those of stacked blocks lie side by side, and no kernel reads one as a vector.
+    const bool is_one_scale = buffer.size() == 1 && buffer.name().ends_with("_scale");
+    if (!is_one_scale) buffer.align(spare, stream);
   }
 }
 

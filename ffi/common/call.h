@@ -32,6 +32,8 @@ class Buffer {
   DType dtype() const;
   // Takes any dtype of whole bytes.
   int element_bytes() const;
+  // Takes int4 too.
+  size_t bytes() const;
 
   // `axis` counts from the end: -1 is the last.
   int dim(int axis) const;
@@ -67,10 +69,13 @@ class Buffer {
 
 class Call {
  public:
-  Call(cudaStream_t stream, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
-       xla::ffi::Dictionary attributes);
+  using Buffers = std::span<const xla::ffi::AnyBuffer>;
 
-  cudaStream_t stream() const { return stream_; }
+  Call(Stream stream, Buffers operands, Buffers results, xla::ffi::Dictionary attributes);
+
+  Stream stream() const { return stream_; }
+  const std::vector<Buffer>& inputs() const { return inputs_; }
+  const std::vector<Buffer>& outputs() const { return outputs_; }
 
   bool has_input(std::string_view name) const;
   bool has_output(std::string_view name) const;
@@ -109,7 +114,7 @@ class Call {
   Scales scales(const std::string& name, const std::vector<Buffer>& buffers, int64_t rows,
                 int width) const;
 
-  cudaStream_t stream_;
+  Stream stream_;
   xla::ffi::Dictionary attributes_;
   std::vector<Buffer> inputs_;
   std::vector<Buffer> outputs_;

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/stream.h"
+
 namespace jaxkern {
 
 // The most rows or columns. It leaves kernels room to round up in 32 bits.

@@ -1,3 +1,4 @@
+#include "common/overlap.cuh"
 #include "common/row/launch.cuh"
 #include "common/row/writer.cuh"
 #include "convert/convert.h"
@@ -35,8 +36,10 @@ struct Rounds {
 };
 
 template <class Team, class Form>
-__global__ void __launch_bounds__(kMaxTeam, 2) convert_kernel(const __grid_constant__ Params args) {
+__global__ void __launch_bounds__(kMaxTeam, 2)
+    convert_kernel(const __grid_constant__ Params args, Overlap overlap) {
   constexpr bool kRestores = std::is_same_v<Form, Restores>, kRounds = std::is_same_v<Form, Rounds>;
+  overlap.wait_and_admit_next();
   const int number = team_number();
   if (number >= args.teams) return;
   const int span = args.parts.count.divide(number),
@@ -76,10 +79,10 @@ bool is_ragged(const ConvertArgs& args) {
 
 // Returns false if no team holds a part.
 template <class Form>
-bool launch(const Params& args, cudaStream_t stream) {
+bool launch(const Params& args, Stream stream) {
   const Work work{args.teams, std::min(args.part_length, args.span), args.rounding.group_lanes};
   const auto start = [&]<class Team>(Team*, dim3 grid, dim3 block) {
-    convert_kernel<Team, Form><<<grid, block, 0, stream>>>(args);
+    launch_kernel(convert_kernel<Team, Form>, {grid, block}, stream, args);
   };
   if (!is_ragged(args)) return launch_teams<false, 1, 2, 3, 4>(work, start);
   if constexpr (std::is_same_v<Form, Restores>) {
@@ -98,7 +101,7 @@ bool divide_spans(Params& args, int part_length) {
   return teams <= INT32_MAX - kMaxTeam;
 }
 
-cudaError_t measure_in_parts(Params args, cudaStream_t stream) {
+cudaError_t measure_in_parts(Params args, Stream stream) {
   if (!divide_spans(args, reduced_part_length(args.span))) return cudaErrorInvalidValue;
   args.parts = args.parts.take(args.scratch, args.teams, args.parts.count.value());
   if (args.scratch.floats < 0) return cudaErrorInvalidValue;
@@ -112,7 +115,7 @@ cudaError_t measure_in_parts(Params args, cudaStream_t stream) {
 
 }  // namespace
 
-cudaError_t convert(const ConvertArgs& call, cudaStream_t stream) {
+cudaError_t convert(const ConvertArgs& call, Stream stream) {
   if (call.rows == 0 || call.width == 0) return cudaSuccess;
   Params args{call, Rounding(call.out, call.codes, call.width)};
   const int lanes = args.rounding.group_lanes;

@@ -20,7 +20,7 @@ struct ConvertArgs {
   Scratch scratch;  // For a measured group that no block holds; see common/row/parts.cuh.
 };
 
-cudaError_t convert(const ConvertArgs& args, cudaStream_t stream);
+cudaError_t convert(const ConvertArgs& args, Stream stream);
 
 // The same, where `out` holds 8-bit codes in measured groups of fewer than 8, and no factor.
 cudaError_t quantize_small_groups(const ConvertArgs& args, cudaStream_t stream);

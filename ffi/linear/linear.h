@@ -53,12 +53,12 @@ struct Tiling {
 namespace few_rows {
 
 cudaError_t linear(const Product& product, const LinearOutput& output, const Tiling& tiling,
-                   cudaStream_t stream);
+                   Stream stream);
 
 // The matrices are as for Hopper's, and `scratch` holds the product. All blocks must fit on the
 // card together, and one must hold a row.
 cudaError_t linear_skip_layer_norm(const Product& product, const NormStage& norm, Scratch scratch,
-                                   const Tiling& tiling, cudaStream_t stream);
+                                   const Tiling& tiling, Stream stream);
 
 }  // namespace few_rows
 
@@ -67,13 +67,13 @@ namespace hopper {
 // A cluster is 1 or 2 tiles below each other. The rows of `out` are a multiple of 16 bytes.
 template <DType kInput>
 cudaError_t linear(const Product& product, const LinearOutput& output, const Tiling& tiling,
-                   cudaStream_t stream);
+                   Stream stream);
 
 // A cluster is as many tiles as a row takes. The norm's matrices have rows of a multiple of 16
 // bytes and of 8 columns, and hold floats or symmetric 8-bit codes without groups.
 template <DType kInput>
 cudaError_t linear_skip_layer_norm(const Product& product, const NormStage& norm,
-                                   const Tiling& tiling, cudaStream_t stream);
+                                   const Tiling& tiling, Stream stream);
 
 }  // namespace hopper
 }  // namespace jaxkern

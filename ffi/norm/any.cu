@@ -12,7 +12,7 @@ struct Any {
   static constexpr bool kSplits = true;
 };
 
-bool launch(const NormParams& args, cudaStream_t stream) {
+bool launch(const NormParams& args, Stream stream) {
   Work work = args.work();
   work.stretches *= args.moments.count.value();
   work.length = args.part_length;
@@ -25,7 +25,7 @@ bool launch(const NormParams& args, cudaStream_t stream) {
 
 }  // namespace
 
-cudaError_t launch_any_norm(const NormParams& call, cudaStream_t stream) {
+cudaError_t launch_any_norm(const NormParams& call, Stream stream) {
   NormParams args = call;
   args.pass = Pass::kOnly;
   args.part_length = args.width;

@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kMaxTeam, 2)
 }
 
 template <DType T>
-bool launch(const NormParams& args, cudaStream_t stream) {
+bool launch(const NormParams& args, Stream stream) {
   const auto start = [&]<class Team>(Team*, dim3 grid, dim3 block) {
     int8_norm_kernel<Team, T><<<grid, block, 0, stream>>>(
         args, 1. / args.width, (1 << 20) / args.width / 8 * 8, Divisor(8 * block.y));
@@ -136,7 +136,7 @@ bool launch(const NormParams& args, cudaStream_t stream) {
 
 }  // namespace
 
-bool launch_int8_norm(const NormParams& args, cudaStream_t stream) {
+bool launch_int8_norm(const NormParams& args, Stream stream) {
   using In = Plain<DTypes<kCodes>>;
   using Out = Static<DTypes<kCodes>>;
   const DType terms = args.gamma.dtype;

@@ -1,6 +1,7 @@
 // The norm's kernel, which each form compiles for its own kind of call.
 #pragma once
 
+#include "common/overlap.cuh"
 #include "common/row/launch.cuh"
 #include "common/row/writer.cuh"
 #include "norm/deviation.cuh"
@@ -48,7 +49,8 @@ struct NormParams : NormArgs {
 // `kSplits` rows into parts.
 template <class Team, class Form>
 __global__ void __launch_bounds__(kMaxTeam, Team::kVectors <= 2 ? 2 : 1)
-    norm_kernel(const __grid_constant__ NormParams args) {
+    norm_kernel(const __grid_constant__ NormParams args, Overlap overlap) {
+  overlap.wait_and_admit_next();
   const int number = team_number();
   const int row = Form::kSplits ? args.moments.count.divide(number) : number;
   if (row >= args.rows || !args.real.has(row)) return;
@@ -107,16 +109,16 @@ __global__ void __launch_bounds__(kMaxTeam, Team::kVectors <= 2 ? 2 : 1)
 }
 
 template <class Form>
-auto norm_launcher(const NormParams& args, cudaStream_t stream) {
+auto norm_launcher(const NormParams& args, Stream stream) {
   return [&args, stream]<class Team>(Team*, dim3 grid, dim3 block) {
-    norm_kernel<Team, Form><<<grid, block, 0, stream>>>(args);
+    launch_kernel(norm_kernel<Team, Form>, {grid, block}, stream, args);
   };
 }
 
 // TensorRT's op and its like. Returns false for any other call.
-bool launch_int8_norm(const NormParams& args, cudaStream_t stream);
+bool launch_int8_norm(const NormParams& args, Stream stream);
 
 // The slower forms, which compile on their own. They take every call.
-cudaError_t launch_any_norm(const NormParams& args, cudaStream_t stream);
+cudaError_t launch_any_norm(const NormParams& args, Stream stream);
 
 }  // namespace jaxkern

@@ -22,7 +22,7 @@ struct AnyPlain {
 };
 
 template <class Form, bool kRagged, int... kVectors>
-bool launch_form(const NormParams& args, cudaStream_t stream) {
+bool launch_form(const NormParams& args, Stream stream) {
   return Form::In::takes(args.x) && Form::In::takes(args.skip) && Form::Out::takes(args.out) &&
          Form::Residual::takes(args.residual) && (Form::kInterleaves || !args.interleaved) &&
          (kRagged || args.width % kVector == 0) &&
@@ -35,7 +35,7 @@ bool measurable(const Sink& sink, const Rounding& rounding) {
 
 }  // namespace
 
-cudaError_t skip_layer_norm(const NormArgs& call, cudaStream_t stream) {
+cudaError_t skip_layer_norm(const NormArgs& call, Stream stream) {
   if (call.rows == 0 || call.width == 0) return cudaSuccess;
   const NormParams args{call, Rounding(call.out, call.out.dtype, call.width),
                         Rounding(call.residual, call.residual.dtype, call.width)};

@@ -29,6 +29,6 @@ struct NormArgs : NormStage {
   Scratch scratch;   // For a row that no block holds; see common/row/parts.cuh.
 };
 
-cudaError_t skip_layer_norm(const NormArgs& args, cudaStream_t stream);
+cudaError_t skip_layer_norm(const NormArgs& args, Stream stream);
 
 }  // namespace jaxkern

@@ -8,12 +8,13 @@
 #include "attention/hopper/consumer.cuh"
 #include "attention/hopper/loader.cuh"
 #include "attention/hopper/planner.cuh"
+#include "common/overlap.cuh"
 
 namespace jaxkern::hopper {
 
 template <class Shape>
 __global__ void __launch_bounds__((1 + Shape::kGroups) * kWarpgroup, 1)
-    attention_kernel(const __grid_constant__ AttentionParams params) {
+    attention_kernel(const __grid_constant__ AttentionParams params, Overlap overlap) {
   extern __shared__ __align__(1024) uint8_t memory[];
   const Pipeline<Shape> pipe(params, memory);
   const int warp = uniform(threadIdx.x / 32);
@@ -23,9 +24,12 @@ __global__ void __launch_bounds__((1 + Shape::kGroups) * kWarpgroup, 1)
   };
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<Shape::kNarrow ? 32 : 40>();
+    overlap.wait();
     if (warp == 0) return plan_runs(pipe, start_together);
     start_together();
-    warp == 1 ? load_runs(pipe) : attend_to_keys(pipe, warp - 2);
+    if (warp > 1) return attend_to_keys(pipe, warp - 2);
+    load_runs(pipe);
+    overlap.admit_next();
   } else {
     if (warp < 12 && cute::elect_one_sync()) {
       if (warp < 11)
@@ -36,6 +40,7 @@ __global__ void __launch_bounds__((1 + Shape::kGroups) * kWarpgroup, 1)
       if (warp >= Shape::kWarps) pipe.shared.ones.fill();
     }
     cutlass::arch::fence_barrier_init();
+    overlap.wait();
     start_together();
     cutlass::arch::warpgroup_reg_alloc<Shape::kNarrow ? 112 : 232>();
     Consumer<Shape>(pipe, warp - 4).work();
@@ -111,7 +116,7 @@ cudaError_t describe_operands(AttentionParams& params) {
 }
 
 template <class Shape>
-cudaError_t launch_attention(const AttentionArgs& args, int32_t* counter, cudaStream_t stream) {
+cudaError_t launch_attention(const AttentionArgs& args, int32_t* counter, Stream stream) {
   const auto kernel = attention_kernel<Shape>;
   AttentionParams params{.args = args, .has_key_terms = args.has_key_terms()};
   int device = 0, room = 0;
@@ -130,12 +135,12 @@ cudaError_t launch_attention(const AttentionArgs& args, int32_t* counter, cudaSt
     if (const cudaError_t status = cudaMemsetAsync(counter, 0, sizeof(*counter), stream))
       return status;
   }
-  kernel<<<blocks, (1 + Shape::kGroups) * kWarpgroup, bytes, stream>>>(params);
-  return cudaGetLastError();
+  return launch_kernel(kernel, {dim3(blocks), (1 + Shape::kGroups) * kWarpgroup, bytes}, stream,
+                       params);
 }
 
 template <DType T, int kDim>
-cudaError_t attention_of_width(const AttentionArgs& args, int32_t* counter, cudaStream_t stream) {
+cudaError_t attention_of_width(const AttentionArgs& args, int32_t* counter, Stream stream) {
   if constexpr (kDim <= 64) {
     if (args.bias.query_stride && args.bias.dtype == T && !args.mask.data && !args.segments) {
       return launch_attention<Shape<T, kDim, Terms::kBias>>(args, counter, stream);
@@ -151,7 +156,7 @@ cudaError_t attention_of_width(const AttentionArgs& args, int32_t* counter, cuda
 }
 
 template <DType T>
-cudaError_t attention(const AttentionArgs& args, int32_t* counter, cudaStream_t stream) {
+cudaError_t attention(const AttentionArgs& args, int32_t* counter, Stream stream) {
   if (args.head_dim <= 32) return attention_of_width<T, 32>(args, counter, stream);
   if (args.head_dim <= 64) return attention_of_width<T, 64>(args, counter, stream);
   if (args.head_dim <= 96) return attention_of_width<T, 96>(args, counter, stream);

@@ -41,6 +41,7 @@ class AttendedOutput {
 
  public:
   static constexpr bool kHoldsRows = false;
+  static constexpr bool kReadsTiles = true;
 
   struct Params {
     CUtensorMap map;
@@ -87,6 +88,8 @@ class AttendedOutput {
     if (warp == 0) cute::prefetch_tma_descriptor(&params.map);
   }
 
+  __device__ static void prefetch(const Product&, const Params&) {}
+
   template <int>
   __device__ static const WholeSequences& stretches(const Product&, const Params& params) {
     return params.tiles;
@@ -129,6 +132,8 @@ class AttendedOutput {
         writer_(params.args.out, shared.staging[warp]) {
     if (consumer_ == 0) shared.ones.fill();  // Before it first passes the turn.
   }
+
+  __device__ void prepare(int row, int column) {}
 
   template <class Sums>
   __device__ __forceinline__ Queries take(const Sums& sums, int row, int column) {
@@ -265,7 +270,7 @@ class AttendedOutput {
 
 template <DType kInput>
 cudaError_t projected_attention(const Product& product, const AttentionArgs& args, int cluster,
-                                cudaStream_t stream) {
+                                Stream stream) {
   const auto launch_for = [&]<int kDim>() {
     using Output = AttendedOutput<kInput == DType::kF16 ? kInput : DType::kBF16, kDim>;
     return launch<MainLoop<kInput, kProjectedRows, 3 * kProjectedWidth, false, 3>, Output>(

@@ -125,13 +125,14 @@ __device__ __forceinline__ void prefetch_successor(const AttentionArgs& args, co
 template <int kDim, int kGroups, int kBlocks, bool kPairwise>
 __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
     tf32_attention_kernel(const __grid_constant__ AttentionArgs args,
-                          const __grid_constant__ Runs runs) {
+                          const __grid_constant__ Runs runs, Overlap overlap) {
   constexpr unsigned kThreads = kGroups * kWarpgroup;
   constexpr unsigned kStages = Shared<kDim, kGroups>::kStages;
   constexpr int kTermTiles = kTermKeys / kTile;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<kDim, kGroups>*>(memory);
 
+  overlap.wait_and_admit_next();
   auto& stored = shared.stored;
   if (threadIdx.x == 0) stored.init(kThreads / 32);
   __syncthreads();
@@ -223,7 +224,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
 }
 
 template <int kDim, int kGroups, int kBlocks>
-cudaError_t launch(const AttentionArgs& args, cudaStream_t stream) {
+cudaError_t launch(const AttentionArgs& args, Stream stream) {
   return launch_runs(tf32_attention_kernel<kDim, kGroups, kBlocks, false>,
                      tf32_attention_kernel<kDim, kGroups, kBlocks, true>, args, kGroups * kTile,
                      kGroups * kWarpgroup, sizeof(Shared<kDim, kGroups>), stream);
@@ -231,7 +232,7 @@ cudaError_t launch(const AttentionArgs& args, cudaStream_t stream) {
 
 }  // namespace
 
-cudaError_t attention_in_tf32(const AttentionArgs& args, cudaStream_t stream) {
+cudaError_t attention_in_tf32(const AttentionArgs& args, Stream stream) {
   // With few tiles, a block's start and end outweigh the faster products. Only the portable
   // kernel keeps segments apart.
   if (std::min(args.queries, args.keys) < 3 * kTile || args.segments) {

@@ -1,4 +1,5 @@
 // `linear` for a few rows.
+#include "common/overlap.cuh"
 #include "linear/few_rows/product.cuh"
 
 namespace jaxkern::few_rows {
@@ -7,7 +8,8 @@ namespace {
 template <class Tile>
 __global__ void __launch_bounds__(Tile::kMaxThreads, 1)
     linear_kernel(const __grid_constant__ Product product,
-                  const __grid_constant__ LinearOutput output) {
+                  const __grid_constant__ LinearOutput output, Overlap overlap) {
+  overlap.wait_and_admit_next();
   __shared__ float factor;
   const auto find_factor = [&] {
     if (threadIdx.x == 0) factor = static_factor(output.out);
@@ -28,10 +30,10 @@ __global__ void __launch_bounds__(Tile::kMaxThreads, 1)
 }  // namespace
 
 cudaError_t linear(const Product& product, const LinearOutput& output, const Tiling& tiling,
-                   cudaStream_t stream) {
+                   Stream stream) {
   return with_tile<16>(product, tiling, [&]<class Tile>(Tile) {
-    linear_kernel<Tile><<<Tile::grid(product), Tile::block(product), 0, stream>>>(product, output);
-    return cudaGetLastError();
+    return launch_kernel(linear_kernel<Tile>, {Tile::grid(product), Tile::block(product)}, stream,
+                         product, output);
   });
 }
 

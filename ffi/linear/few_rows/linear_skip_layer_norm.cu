@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(Tile::kMaxThreads, 2)
 }  // namespace
 
 cudaError_t linear_skip_layer_norm(const Product& product, const NormStage& norm, Scratch scratch,
-                                   const Tiling& tiling, cudaStream_t stream) {
+                                   const Tiling& tiling, Stream stream) {
   return with_tile<8>(product, tiling, [&]<class Tile>(Tile) {
     const int warps = ceil_div(product.columns, 32 * Row::kVectors * kVector);
     if (32 * warps > Tile::kMaxThreads ||

@@ -9,6 +9,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "common/overlap.cuh"
 #include "linear/hopper/main_loop.cuh"
 #include "linear/hopper/schedule.cuh"
 #include "linear/hopper/tickets.cuh"
@@ -59,6 +60,7 @@ __device__ __forceinline__ void consume(const Params<Output>& params, Shared<Loo
       break;
     }
 
+    output.prepare(top + below, column);
     take_turn();
     loop.multiply(sums, pass_turn);
     loop.skip();
@@ -72,30 +74,44 @@ __device__ __forceinline__ void consume(const Params<Output>& params, Shared<Loo
   output.drain();
 }
 
+// A small matmul spends much of its time waiting for these to come from DRAM.
+__device__ __forceinline__ void prefetch_parameters(const Product& product) {
+  constexpr int64_t kMostBytes = 16 << 20;
+  prefetch_share<2 * kWarpgroup>(product.weight.data, min(product.weight.bytes, kMostBytes));
+  prefetch_share<2 * kWarpgroup>(product.bias.data, product.bias.bytes);
+  const Scales& scales = product.weight.scales;
+  prefetch_share<2 * kWarpgroup>(scales.scale, scales.row_stride * product.columns * sizeof(float));
+}
+
 template <class Loop, class Output>
 __global__ void __launch_bounds__(kThreads, 1)
-    matmul_kernel(const __grid_constant__ Params<Output> params) {
+    matmul_kernel(const __grid_constant__ Params<Output> params, Overlap overlap) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<Loop, Output>*>(memory);
   const LoopPlan& plan = params.plan;
   const int warp = uniform(threadIdx.x / 32);
+  const auto arrive = [&] {
+    __syncwarp();
+    if (plan.cluster == 1) return;
+    cutlass::arch::fence_barrier_init();
+    cute::cluster_arrive_relaxed();
+  };
   const auto start_together = [&] {
     __syncwarp();
-    if (plan.cluster > 1) {
-      cutlass::arch::fence_barrier_init();
-      cute::cluster_arrive_relaxed();
-      cute::cluster_wait();
-    }
+    if (plan.cluster > 1) cute::cluster_wait();
     NamedBarrier::sync(kThreads, kAll);
   };
   Loop loop(plan, memory + sizeof(shared), shared.barriers);
   if (warp < 4) {
+    arrive();
+    if (Output::kReadsTiles || params.product.real.lengths) overlap.wait();
     // Finding the first tile takes as long as setting up the barriers.
     const auto stretches = Output::template stretches<Loop::kRows>(params.product, params.output);
     Walk<std::decay_t<decltype(stretches)>, Loop::kColumns, Output::kHoldsRows> tile(
         stretches, params.product, plan, params.schedule);
     start_together();
     if (Loop::kSlabs > 1) cutlass::arch::warpgroup_reg_dealloc<24>();
+    overlap.wait();
     if (warp == 0) {
 #pragma unroll 1
       while (!tile.done()) {
@@ -108,6 +124,7 @@ __global__ void __launch_bounds__(kThreads, 1)
           tile.next();
         }
       }
+      overlap.admit_next();
       loop.drain();
     } else {
       hand_out_tickets(params.product, params.output, tile, shared.tickets);
@@ -120,8 +137,12 @@ __global__ void __launch_bounds__(kThreads, 1)
       if (warp >= 10) shared.tickets[warp % 2].init();
       Output::set_up(params.output, shared.output, warp - 4);
     }
+    arrive();
+    if (overlap.active)
+      prefetch_parameters(params.product), Output::prefetch(params.product, params.output);
     start_together();
     if (Loop::kSlabs > 1) cutlass::arch::warpgroup_reg_alloc<240>();
+    overlap.wait();
     consume(params, shared, loop, warp - 4);
   }
 }

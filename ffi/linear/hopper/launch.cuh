@@ -6,17 +6,10 @@
 namespace jaxkern::hopper {
 
 template <class Loop, class Output, class Args>
-cudaError_t launch(const Product& product, const Args& args, int cluster, cudaStream_t stream,
+cudaError_t launch(const Product& product, const Args& args, int cluster, Stream stream,
                    int row_step = Loop::kRows) {
   const auto kernel = matmul_kernel<Loop, Output>;
-  cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
-  attribute.val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
-  cudaLaunchConfig_t config{.gridDim = cluster,
-                            .blockDim = kThreads,
-                            .dynamicSmemBytes = kSharedBytes,
-                            .stream = stream,
-                            .attrs = &attribute,
-                            .numAttrs = 1};
+  LaunchShape shape{dim3(cluster), kThreads, kSharedBytes, static_cast<unsigned>(cluster)};
   Params<Output> params{.product = product};
   params.plan.cluster = cluster;
   // Many small tiles side by side lose more by keeping in step than they gain by sharing.
@@ -29,7 +22,10 @@ cudaError_t launch(const Product& product, const Args& args, int cluster, cudaSt
           Output::describe(params.output, product, args, cluster),
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
           cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-          cudaOccupancyMaxActiveClusters(&room, kernel, &config),
+          with_config(shape, {stream.handle},
+                      [&](const cudaLaunchConfig_t& config) {
+                        return cudaOccupancyMaxActiveClusters(&room, kernel, &config);
+                      }),
       })) {
     return status;
   }
@@ -38,13 +34,13 @@ cudaError_t launch(const Product& product, const Args& args, int cluster, cudaSt
   const int down = ceil_div(ceil_div(product.rows, row_step), Output::kHoldsRows ? 1 : cluster);
   params.schedule.across = across;
   params.schedule.per_band = Schedule::kBand * across;
-  config.gridDim.y = std::min<int64_t>(int64_t{down} * across, room);
-  return cudaLaunchKernelEx(&config, kernel, params);
+  shape.grid.y = std::min<int64_t>(int64_t{down} * across, room);
+  return launch_kernel(kernel, shape, stream, params);
 }
 
 template <DType kInput, template <class> class Output, class Args>
 cudaError_t launch_tiling(const Product& product, const Args& args, const Tiling& tiling,
-                          cudaStream_t stream) {
+                          Stream stream) {
   cudaError_t status = cudaErrorInvalidConfiguration;
   const auto offer = [&]<int kRows, int kColumns>() {
     if (tiling.rows != kRows || tiling.columns != kColumns) return;

@@ -35,11 +35,16 @@ class ActivatedOutput : public PlainTiles {
     if (warp == 0) cute::prefetch_tma_descriptor(&params.map);
   }
 
+  // Its consumers call this while the kernel before it may still run.
+  __device__ static void prefetch(const Product&, const Params&) {}
+
   __device__ ActivatedOutput(const Product&, const Params& params, Shared& shared, int warp)
       : params_(params), boxes_(shared.staging[warp]), factor_(static_factor(params.output.out)) {}
 
-  // These follow a tile's main loop, and the first may read its ticket. `row` is the first of this
-  // warp.
+  // This precedes a tile's main loop. `row` is the first of this warp.
+  __device__ void prepare(int row, int column) {}
+
+  // These follow it, and the first may read its ticket.
   template <class Sums>
   __device__ __forceinline__ Values take(const Sums& sums, int row, int column) {
     return sums.values();
@@ -61,7 +66,7 @@ class ActivatedOutput : public PlainTiles {
 
 template <DType kInput>
 cudaError_t linear(const Product& product, const LinearOutput& output, const Tiling& tiling,
-                   cudaStream_t stream) {
+                   Stream stream) {
   return launch_tiling<kInput, ActivatedOutput>(product, output, tiling, stream);
 }
 

@@ -72,6 +72,12 @@ class NormalizedOutput : public PlainTiles {
     }
   }
 
+  __device__ static void prefetch(const Product&, const Params& params) {
+    const NormStage& norm = params.norm;
+    for (const Source* vector : {&norm.gamma, &norm.beta})
+      prefetch_share<2 * kWarpgroup>(vector->data, vector->bytes);
+  }
+
   __device__ NormalizedOutput(const Product& product, const Params& params, Shared& shared,
                               int warp)
       : product_(product),
@@ -96,9 +102,14 @@ class NormalizedOutput : public PlainTiles {
     NamedBarrier::sync(2 * kWarpgroup, kBothConsumers);
   }
 
+  // A small tile is chosen for its latency.
+  __device__ __forceinline__ void prepare(int row, int column) {
+    if (Values::kSlabs == 1) request_skip(row, column);
+  }
+
   template <class Sums>
   __device__ __forceinline__ Values take(const Sums& sums, int row, int column) {
-    request_skip(row, column);
+    if (Values::kSlabs > 1) request_skip(row, column);
     return sums.values();
   }
 
@@ -255,7 +266,7 @@ class NormalizedOutput : public PlainTiles {
 
 template <DType kInput>
 cudaError_t linear_skip_layer_norm(const Product& product, const NormStage& norm,
-                                   const Tiling& tiling, cudaStream_t stream) {
+                                   const Tiling& tiling, Stream stream) {
   return launch_tiling<kInput, NormalizedOutput>(product, norm, tiling, stream);
 }
 

@@ -15,6 +15,8 @@ inline constexpr int kClerks = kWarpgroup - 32;
 
 // The base of an `Output` whose tiles lie on a grid, and need nothing more from the clerks.
 struct PlainTiles {
+  static constexpr bool kReadsTiles = false;  // Whether they are listed in global memory.
+
   struct Notes {};
 
   template <int kRows, class Params>
