@@ -21,8 +21,10 @@ from jaxkern.ops.quantize import dequantize, fake_quantize, quantize
 from jaxkern.ops.sampling import sample_tokens, sort_tokens
 from jaxkern.ops.tokens import gather_tokens, scatter_tokens
 from jaxkern.qarray import QArray
-from jaxkern.recipes import Recipe, quantize_blocks
+from jaxkern.quantizing import quantize_blocks
+from jaxkern.recipes import Recipe
 from jaxkern.stack import transformer_block, transformer_stack
+from jaxkern.stacked import StackedBlocks
 
 __all__ = [
     "Block",
@@ -33,6 +35,7 @@ __all__ = [
     "Packing",
     "QArray",
     "Recipe",
+    "StackedBlocks",
     "Step",
     "chain",
     "dequantize",

@@ -9,22 +9,17 @@ import numpy as np
 
 from jaxkern import models
 from jaxkern.demo import encoders
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
-    return int(text)
+from jaxkern.demo.passages import positive, read_passages
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m jaxkern", description=__doc__)
     parser.add_argument(
-        "--model", metavar="NAME_OR_FOLDER", help="a BERT checkpoint instead of generated weights"
+        "--model", metavar="NAME_OR_FOLDER", help="a checkpoint instead of generated weights"
     )
     parser.add_argument("--text", metavar="FILE", type=Path, help="UTF-8, a passage a line")
     parser.add_argument(
-        "--batch", type=_positive, help="how many sequences to run (256 on a GPU, else 8)"
+        "--batch", type=positive, help="how many sequences to run (256 on a GPU, else 8)"
     )
     arguments = parser.parse_args(argv)
     if (arguments.model is None) != (arguments.text is None):
@@ -32,23 +27,12 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def read_passages(path: Path) -> list[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 ({error}); save it as UTF-8") from error
-    passages = [line.strip() for line in text.split("\n") if line.strip()]
-    if not passages:
-        raise ValueError(f"{path} has no text; it needs a passage on each line")
-    return passages
-
-
 def _workload(arguments: argparse.Namespace) -> tuple[str, models.Model, np.ndarray, np.ndarray]:
     on_gpu = jax.default_backend() == "gpu"
     batch = arguments.batch or (256 if on_gpu else 8)
     if arguments.model is None:
         model = encoders.generated(12, 768, 12) if on_gpu else encoders.generated(2, 384, 6, 1000)
-        ids = np.random.default_rng(0).integers(len(model.words), size=(batch, 128))
+        ids = np.random.default_rng(0).integers(model.words.shape[0], size=(batch, 128))
         return "generated weights, random tokens", model, ids, np.ones(ids.shape, bool)
     passages = read_passages(arguments.text)
     model = models.load(arguments.model)

@@ -20,11 +20,18 @@ SITES = ("qkv", "attention_out", "mlp_in", "mlp_out")
 
 @node
 class Dense:
-    """One matmul: an `[out, in]` weight, a bias, and the format that its input is rounded to."""
+    """One matmul.
+
+    Attributes:
+        weight: `[out, in]`.
+        input_format: What its input is rounded to. None is the block's dtype.
+        skip_format: Likewise for the residual stream, at the two sites whose product joins it.
+    """
 
     weight: Operand
     bias: jax.Array | None = None
     input_format: Format | None = None
+    skip_format: Format | None = None
 
 
 @node
@@ -116,19 +123,8 @@ class Block:
             dtype=dtype,
         )
 
-    def quantize(self, recipe: "str | Recipe") -> "Block":
+    def quantize(self, recipe: "str | Recipe" = "fp8", *, calibration: Any = None) -> "Block":
         """This block alone, quantized. For a stack use `quantize_blocks`, which knows more."""
-        from jaxkern.recipes import quantize_blocks  # It imports this module.
+        from jaxkern.quantizing import quantize_blocks  # It imports this module.
 
-        return quantize_blocks([self], recipe)[0]
-
-
-def as_blocks(blocks: Any) -> list[Block]:
-    if not isinstance(blocks, list | tuple):
-        raise TypeError(f"blocks must be a list or tuple of Block, got {type(blocks).__name__}")
-    if not blocks:
-        raise ValueError("blocks must hold at least one Block, got none")
-    for block in blocks:
-        if not isinstance(block, Block):
-            raise TypeError(f"blocks must hold only Block, got {type(block).__name__}")
-    return list(blocks)
+        return quantize_blocks([self], recipe, calibration=calibration)[0]

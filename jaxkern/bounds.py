@@ -3,11 +3,21 @@
 A norm's result is `gamma * z + beta` with `|z| <= sqrt(width)`, for LayerNorm and for RMSNorm.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from jaxkern import codec
 from jaxkern.block import Block, Dense, Norm
+from jaxkern.recipes import READERS
+
+
+class Ranges(NamedTuple):
+    """The largest magnitude in each channel, by site."""
+
+    inputs: dict[str, jax.Array]
+    skips: dict[str, jax.Array]  # Of the residual stream that the site's product is added to.
 
 
 def _terms(norm: Norm) -> tuple[jax.Array, jax.Array]:
@@ -24,13 +34,15 @@ def _of_norm(norm: Norm) -> jax.Array:
 def _of_dense(dense: Dense, norm: Norm) -> jax.Array:
     """For each output of a matmul that follows `norm`, by the Cauchy-Schwarz inequality."""
     (reach, beta), weight = _terms(norm), codec.decode(dense.weight)
+    if dense.input_format and dense.input_format.premultiply is not None:
+        weight *= dense.input_format.premultiply
     centre = (weight * beta).sum(axis=-1) + (0 if dense.bias is None else codec.decode(dense.bias))
     return jnp.linalg.norm(weight * reach, axis=-1) + jnp.abs(centre)
 
 
 @jax.jit
-def input_bounds(block: Block, input_norm: Norm | None) -> dict[str, jax.Array]:
-    """The largest magnitude of each site's input, for the sites where it can be proven.
+def proven_ranges(block: Block, input_norm: Norm | None) -> Ranges:
+    """For the sites where they can be proven.
 
     `input_norm` is the norm whose result enters the block, if there is one.
     """
@@ -41,4 +53,7 @@ def input_bounds(block: Block, input_norm: Norm | None) -> dict[str, jax.Array]:
     if before_attention is not None:
         channels["qkv"] = _of_norm(before_attention)
         channels["attention_out"] = jnp.split(_of_dense(block.qkv, before_attention), 3)[2]
-    return {site: bounds.max() for site, bounds in channels.items()}
+    # Only a post-norm block's residual stream is the result of a norm.
+    normed = channels.keys() if block.post_norm else ()
+    skips = {site: channels[reader] for site, reader in READERS.items() if reader in normed}
+    return Ranges(channels, skips)

@@ -1,5 +1,7 @@
 """The definition of quantizing and dequantizing, in `jnp`. Every op's reference uses it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -25,6 +27,14 @@ def decode(x: Operand) -> jax.Array:
         codes = jax.lax.optimization_barrier(codes.astype(jnp.int8))
     values = codes.astype(jnp.float32) * spread(x.scale, x.group_size, x.shape[-1])
     return values if x.offset is None else values + spread(x.offset, x.group_size, x.shape[-1])
+
+
+@jax.jit
+def relative_error(got: Operand, expected: Operand, where: Any = True) -> jax.Array:
+    """`|got - expected| / |expected|` where `where` is true, and 0 if they are the same."""
+    got, expected = (jnp.where(where, decode(x), 0) for x in (got, expected))
+    apart = jnp.linalg.norm((got - expected).ravel())
+    return jnp.where(apart == 0, 0, apart / jnp.linalg.norm(expected.ravel()))
 
 
 def code_range(fmt: Format) -> tuple[float, float]:

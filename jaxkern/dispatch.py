@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 
@@ -37,6 +37,16 @@ def local_card() -> Card | None:
 def target_card() -> Card:
     """A lowering is not told its card, so it plans for the local one, else for Hopper."""
     return local_card() or HOPPER
+
+
+def platform_of(tree: Any) -> str:
+    """Where `jit` would run: with the arrays that were put on a device, else the default."""
+    leaves = jax.tree.leaves(tree)
+    arrays = (x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+    placed = next((next(iter(x.devices())) for x in arrays if x.committed), None)
+    device = placed or jax.default_device.value or jax.default_backend()
+    platform = device if isinstance(device, str) else device.platform
+    return "cuda" if platform == "gpu" and local_card() else platform
 
 
 class Plannable(Protocol):

@@ -20,20 +20,14 @@ class Step(NamedTuple):
     reason: str
 
 
-class Explanation(list[Step]):
+class Explanation(table.Tabular, list[Step]):
     """The steps in program order. As a table, it counts equal steps on one line."""
 
-    _HEADER = ("op", "calls", "implementation", "reason")
+    header = ("op", "calls", "implementation", "reason")
 
-    def _rows(self) -> table.Rows:
+    def rows(self) -> table.Rows:
         counts = collections.Counter(self)
         return [(s.op, count, s.implementation, s.reason) for s, count in counts.items()]
-
-    def __repr__(self) -> str:
-        return table.as_text(self._HEADER, self._rows())
-
-    def _repr_html_(self) -> str:
-        return table.as_html(self._HEADER, self._rows())
 
 
 def _steps(jaxpr: Any, platform: str) -> Iterator[Step]:
@@ -55,15 +49,6 @@ def _steps(jaxpr: Any, platform: str) -> Iterator[Step]:
             yield from _steps(inner, platform)
 
 
-def _platform(leaves: list[Any]) -> str:
-    """Where `jit` would run: with the arguments that were put on a device, else the default."""
-    arrays = (x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
-    placed = next((next(iter(x.devices())) for x in arrays if x.committed), None)
-    device = placed or jax.default_device.value or jax.default_backend()
-    platform = device if isinstance(device, str) else device.platform
-    return "cuda" if platform == "gpu" and dispatch.local_card() else platform
-
-
 def explain(
     f: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any
 ) -> Explanation:
@@ -83,5 +68,5 @@ def explain(
         args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])
         return f(*args, **kwargs)
 
-    platform = "cuda" if platform == "gpu" else platform or _platform(leaves)
+    platform = "cuda" if platform == "gpu" else platform or dispatch.platform_of(leaves)
     return Explanation(_steps(jax.make_jaxpr(call)(arrays).jaxpr, platform))

@@ -1,109 +1,136 @@
-"""Quantizing blocks."""
+"""Descriptions of how to quantize blocks."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
-
-from jaxkern import bounds, checks, codec
-from jaxkern.block import SITES, Block, Dense, Norm, as_blocks
+from jaxkern import checks
+from jaxkern.block import SITES
 from jaxkern.formats import Format, as_format
-from jaxkern.ops.quantize import quantize
-from jaxkern.qarray import QArray
+
+# For each site whose product joins the residual stream, the site that reads the stream before it.
+READERS = {"attention_out": "qkv", "mlp_out": "mlp_in"}
+_BY_SITE = {"weights": None, "activations": None, "scales": "token", "smooth": False}
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How to quantize a block. Each of the first three is one value, or a dict by site.
+    """How to quantize blocks. Each of the first four is one value, or a dict by site.
 
     Attributes:
         weights: A `Format` or a dtype. None leaves a weight in the block's dtype.
         activations: Likewise, for each matmul's input.
-        scales: Where an activation's scale comes from, unless its format has a static one:
-            "token" measures it, and "bound" proves one from the weights wherever that is possible.
+        scales: Where an activation's scale comes from, unless its format has a static one. "token"
+            measures it as the model runs. "bound" proves one from the weights wherever that is
+            possible. "calibrated" takes the largest value in the calibration data.
+        smooth: Whether a quantized activation's outlying channels hand half of their range, on a
+            log scale, to the weight. It needs calibration.
+        residual: The format of the residual stream. Its scales come from where those of "qkv" do
+            before attention, and those of "mlp_in" before the MLP.
+        embedding: The format of a model's word table.
         fast_accumulation: See `linear`.
+        layers: For a layer's index, the recipe or the name of one that takes this one's place.
     """
 
     weights: Any = None
     activations: Any = None
     _: dataclasses.KW_ONLY
     scales: str | Mapping[str, str] = "token"
+    smooth: bool | Mapping[str, bool] = False
+    residual: Any = None
+    embedding: Any = None
     fast_accumulation: bool = False
+    layers: Mapping[int, "str | Recipe"] | None = None
 
     def __post_init__(self) -> None:
         checks.flag("fast_accumulation", self.fast_accumulation)
-        for name in ("weights", "activations", "scales"):
+        for name in _BY_SITE:
             if isinstance(by_site := getattr(self, name), Mapping):
                 for site in by_site:
                     checks.one_of(f"a site in {name}", site, SITES)
+        self.format_at("embedding")
         for site in SITES:
-            checks.one_of("scales", self.scales_at(site), ("token", "bound"))
-            for name in ("weights", "activations"):
-                fmt = self.format_at(name, site)
-                if fmt is not None and fmt.premultiply is not None:
-                    raise ValueError(f"{name} must not have premultiply, which changes the result")
+            self._check_site(site)
+        if self.smooth is True and not any(map(self.smooths, SITES)):
+            raise ValueError("smooth needs a format in activations, got none")
+        if not isinstance(self.layers, Mapping | None):
+            raise TypeError(f"layers must be a dict by index, got {type(self.layers).__name__}")
+        for index, recipe in (self.layers or {}).items():
+            checks.whole("an index in layers", index, least=checks.INT32.min)
+            recipe = as_recipe(recipe, name=f"layers[{index}]")
+            if recipe.layers or recipe.embedding is not None:
+                raise ValueError(f"layers[{index}] must not have layers or embedding of its own")
 
-    def format_at(self, name: str, site: str) -> Format | None:
+    def _check_site(self, site: str) -> None:
+        scales = self.at("scales", site)
+        checks.one_of("scales", scales, ("token", "bound", "calibrated"))
+        self.format_at("weights", site)
+        for name in ("activations", "residual") if site in READERS.values() else ("activations",):
+            fmt = self.format_at(name, site)
+            if fmt and scales != "token" and (fmt.full_range or not fmt.symmetric):
+                raise ValueError(
+                    f"{name} must be symmetric and without full_range for scales={scales!r}, "
+                    f"got {fmt}"
+                )
+        asked = checks.flag("smooth", self.at("smooth", site))
+        if asked and isinstance(self.smooth, Mapping) and not self.smooths(site):
+            raise ValueError(f"smooth needs a format in activations at {site}, got none")
+
+    @staticmethod
+    def named(name: str, *, calibrated: bool = False) -> "Recipe":
+        """The recipe that a name stands for, to change with `dataclasses.replace`.
+
+        Args:
+            calibrated: Whether there is calibration data, with which "int8" smooths.
+        """
+        checks.one_of("recipe", name, ("fp8", "int8", "mixed"))
+        if name == "fp8":
+            return Recipe(checks.FP8, checks.FP8, scales="bound", fast_accumulation=True)
+        if name == "int8":
+            return Recipe(checks.INT8, checks.INT8, smooth=calibrated)
+        # A norm's kernel sees whole rows, so it measures their scales with no further pass.
+        normed = {site: site in READERS.values() for site in SITES}
+        codes = {site: checks.INT8 if normed[site] else checks.FP8 for site in SITES}
+        scales = {site: "token" if normed[site] else "bound" for site in SITES}
+        return Recipe(codes, codes, scales=scales, smooth=normed, fast_accumulation=True)
+
+    def at(self, name: str, site: str | None) -> Any:
         value = getattr(self, name)
-        value = value.get(site) if isinstance(value, Mapping) else value
-        return None if value is None else as_format(name, value)
+        by_site = name in _BY_SITE and isinstance(value, Mapping)
+        return value.get(site, _BY_SITE[name]) if by_site else value
 
-    def scales_at(self, site: str) -> str:
-        return self.scales.get(site, "token") if isinstance(self.scales, Mapping) else self.scales
+    def format_at(self, name: str, site: str | None = None) -> Format | None:
+        value = self.at(name, site)
+        fmt = None if value is None else as_format(name, value)
+        if fmt and fmt.premultiply is not None:
+            raise ValueError(f"{name} must not have premultiply, which changes the result")
+        return fmt
 
+    def smooths(self, site: str) -> bool:
+        return bool(self.at("smooth", site) and self.format_at("activations", site))
 
-NAMED = {
-    "fp8": Recipe(checks.FP8, checks.FP8, scales="bound", fast_accumulation=True),
-    "int8": Recipe(checks.INT8, checks.INT8),
-}
+    @property
+    def needs_calibration(self) -> bool:
+        """Apart from its `layers`."""
+        formats = [(site, self.format_at("activations", site)) for site in SITES]
+        formats += [(site, self.format_at("residual")) for site in READERS.values()]
+        return any(map(self.smooths, SITES)) or any(
+            fmt and fmt.scale is None and self.at("scales", site) == "calibrated"
+            for site, fmt in formats
+        )
 
-
-def _with_quantized_weights(block: Block, recipe: Recipe) -> Block:
-    sites: dict[str, Any] = {}
-    for site in SITES:
-        dense: Dense = getattr(block, site)
-        if isinstance(dense.weight, QArray) or dense.input_format is not None:
-            raise ValueError(f"blocks must hold floats, but {site} is already quantized")
-        fmt = recipe.format_at("weights", site)
-        weight = dense.weight.astype(block.dtype) if fmt is None else quantize(dense.weight, fmt)
-        sites[site] = Dense(weight, dense.bias)
-    return dataclasses.replace(block, **sites, fast_accumulation=recipe.fast_accumulation)
-
-
-def _with_input_formats(block: Block, recipe: Recipe, input_norm: Norm | None) -> Block:
-    bounded = [site for site in SITES if recipe.scales_at(site) == "bound"]
-    limits = bounds.input_bounds(block, input_norm) if bounded else {}
-    sites: dict[str, Any] = {}
-    for site in SITES:
-        fmt = recipe.format_at("activations", site)
-        if fmt is not None and fmt.scale is None and site in bounded and site in limits:
-            scale = limits[site] / codec.code_range(fmt)[1]
-            fmt = dataclasses.replace(fmt, scale=jnp.where(scale == 0, 1, scale))
-        sites[site] = dataclasses.replace(getattr(block, site), input_format=fmt)
-    return dataclasses.replace(block, **sites)
+    def by_layer(self, count: int, calibrated: bool) -> list["Recipe"]:
+        recipes = [self] * count
+        for index, recipe in (self.layers or {}).items():
+            if not -count <= index < count:
+                raise ValueError(f"an index in layers must be one of {count} blocks', got {index}")
+            recipes[index] = as_recipe(recipe, calibrated)
+        return recipes
 
 
-def quantize_blocks(
-    blocks: Sequence[Block], recipe: str | Recipe, *, input_norm: Norm | None = None
-) -> list[Block]:
-    """Quantizes blocks for `transformer_stack`, without any data.
-
-    With "fp8", the scales of a post-norm block are proven from the norm before it, so run the
-    blocks together and in this order.
-
-    Args:
-        recipe: "fp8", "int8" or a `Recipe`.
-        input_norm: The norm whose result is the stack's input, if there is one. Without it, the
-            first post-norm block measures its attention's scales for each token.
-    """
-    if not isinstance(recipe, Recipe):
-        checks.one_of("recipe", recipe, tuple(NAMED))
-        recipe = NAMED[recipe]
-    quantized = []
-    for block in as_blocks(blocks):
-        # Weights come first, because a bound holds only for the weights that it was proven from.
-        block = _with_quantized_weights(block, recipe)
-        quantized.append(_with_input_formats(block, recipe, input_norm))
-        input_norm = block.mlp_norm if block.post_norm else None
-    return quantized
+def as_recipe(value: Any, calibrated: bool = False, name: str = "recipe") -> Recipe:
+    if isinstance(value, Recipe):
+        return value
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a Recipe or the name of one, got {value!r}")
+    return Recipe.named(value, calibrated=calibrated)

@@ -17,3 +17,18 @@ def as_html(header: Sequence[str], rows: Rows) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(str(c))}</{tag}>" for c in row) + "</tr>"
 
     return "<table>" + line("th", header) + "".join(line("td", row) for row in rows) + "</table>"
+
+
+class Tabular:
+    """The base of a result that shows as a table."""
+
+    header: Sequence[str]
+
+    def rows(self) -> Rows:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return as_text(self.header, self.rows())
+
+    def _repr_html_(self) -> str:
+        return as_html(self.header, self.rows())

@@ -123,6 +123,14 @@ def test_ops(name, argument):
         ("weights", lambda: jk.Recipe({"ffn": INT8})),
         ("activations", lambda: jk.Recipe(INT8, BF16)),
         ("scales", lambda: jk.Recipe(INT8, INT8, scales="batch")),
+        ("smooth", lambda: jk.Recipe(INT8, smooth=True)),
+        ("smooth", lambda: jk.Recipe(INT8, {"qkv": INT8}, smooth={"mlp_in": True})),
+        ("smooth", lambda: jk.Recipe(INT8, INT8, smooth=0.5)),
+        ("residual", lambda: jk.Recipe(residual=jk.Format(INT8, symmetric=False), scales="bound")),
+        ("embedding", lambda: jk.Recipe(embedding=BF16)),
+        ("layers", lambda: jk.Recipe(layers=["fp8"])),
+        ("layers", lambda: jk.Recipe(layers={0: None})),
+        ("layers", lambda: jk.Recipe(layers={0: jk.Recipe(embedding=INT8)})),
     ],
 )
 def test_constructors(argument, f):

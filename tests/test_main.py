@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from jaxkern.__main__ import main, read_passages
-from tests.models import tiny_bert
+from jaxkern.__main__ import main
+from jaxkern.demo.passages import read_passages
+from tests.models import tiny
 
 
 def errors(output):
@@ -24,9 +25,10 @@ def test_generated_weights(capsys):
     assert all(0 < error < 15 for error in found.values())
 
 
-def test_a_checkpoint_on_text(tmp_path, capsys):
+@pytest.mark.parametrize("architecture", tiny.CONFIGS)
+def test_a_checkpoint_on_text(tmp_path, capsys, architecture):
     (tmp_path / "text").write_text("The cat sat\n\non a mat\ncats\n")
-    main(["--model", str(tiny_bert.write(tmp_path)), "--text", str(tmp_path / "text")])
+    main(["--model", str(tiny.write(tmp_path, architecture)), "--text", str(tmp_path / "text")])
     output = capsys.readouterr().out
     assert "3 x 5, with 14 real tokens" in output
     assert [0 < error < 6 for error in errors(output).values()] == [True] * 4

@@ -1,14 +1,16 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
 from jaxkern.block import SITES
 from tests import oracles
-from tests.oracles import BF16, FP8, INT8, exact, relative_error
-from tests.test_stack import expected, make_blocks, tokens
+from tests.oracles import BF16, FP8, INT8, exact, normal, relative_error, stored
+from tests.test_stack import STYLES, expected, make_blocks, stack, tokens
 
 
 def static_sites(block):
@@ -70,3 +72,122 @@ def test_a_custom_recipe_by_site():
 def test_quantizing_twice_is_refused():
     with pytest.raises(ValueError, match="already quantized"):
         make_blocks(1)[0].quantize("fp8").quantize("int8")
+
+
+def with_outliers(blocks):
+    """Norms that magnify two channels, and matmuls after them that undo it, as in real models."""
+    factor = jnp.ones(64).at[jnp.array([3, 40])].set(60)
+
+    def changed(block):
+        fields = {}
+        for name, site in (("attention_norm", "qkv"), ("mlp_norm", "mlp_in")):
+            fields[name] = jax.tree.map(lambda leaf: leaf * factor, getattr(block, name))
+            dense = getattr(block, site)
+            fields[site] = dataclasses.replace(dense, weight=dense.weight / factor[None])
+        return dataclasses.replace(block, **fields)
+
+    return list(map(changed, blocks))
+
+
+def other_tokens():
+    return stored(normal("calibration", 4, 50, 64), "bf16")
+
+
+@pytest.mark.parametrize(("recipe", "tolerance"), [("int8", 0.02), ("mixed", 0.04)])
+def test_smoothing_takes_the_harm_out_of_outliers(run, recipe, tolerance):
+    blocks, x = with_outliers(make_blocks(post_norm=False)), tokens()
+    smoothed = jk.quantize_blocks(blocks, recipe, calibration=other_tokens())
+    assert relative_error(run(stack, smoothed, x), expected(blocks, x)) < tolerance
+    assert relative_error(stack(jk.quantize_blocks(blocks, "int8"), x), expected(blocks, x)) > 0.1
+
+
+def test_smoothing_gives_a_channel_the_same_range_in_both_operands():
+    (block,), x = make_blocks(1), other_tokens()
+    qkv = block.quantize("int8", calibration=x).qkv
+    of_input = np.abs(exact(x)).max((0, 1)) * qkv.input_format.premultiply
+    assert_allclose(of_input, np.abs(exact(qkv.weight)).max(0), rtol=0.01)
+
+
+def test_a_channel_that_calibration_left_idle_does_not_swamp_the_others():
+    (block,), x = make_blocks(1), tokens()
+    smoothed = block.quantize("int8", calibration=other_tokens().at[..., :4].set(0))
+    assert relative_error(stack([smoothed], x), expected([block], x)) < 0.02
+
+
+def test_mixed_measures_scales_only_in_the_norms():
+    _, block = jk.quantize_blocks(make_blocks(2), "mixed", calibration=other_tokens())
+    assert [getattr(block, site).weight.dtype for site in SITES] == [INT8, FP8, INT8, FP8]
+    assert static_sites(block) == ["attention_out", "mlp_out"]
+    # Smoothing leaves the product as it was, and so its bound.
+    bounded = jk.quantize_blocks(make_blocks(2), "fp8")[1]
+    assert_allclose(block.mlp_out.input_format.scale, bounded.mlp_out.input_format.scale, rtol=0.02)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_all_int8_with_calibrated_scales(run, style):
+    blocks, x = make_blocks(**STYLES[style]), tokens()
+    recipe = jk.Recipe(INT8, INT8, scales="calibrated", residual=INT8)
+    quantized = jk.quantize_blocks(blocks, recipe, calibration=[other_tokens(), x])
+    largest = max(np.abs(exact(each)).max() for each in (x, other_tokens()))
+    assert_allclose(quantized[0].attention_out.skip_format.scale, largest / 127, rtol=1e-6)
+    assert static_sites(quantized[0]) == list(SITES) and quantized[2].mlp_out.skip_format.scale > 0
+    got = run(stack, quantized, x)
+    assert got.dtype == blocks[0].dtype and 0.015 < relative_error(got, expected(blocks, x)) < 0.06
+
+
+@pytest.mark.parametrize(("post_norm", "is_static"), [(True, True), (False, False)])
+def test_a_residual_stream_is_bounded_only_after_a_norm(run, post_norm, is_static):
+    blocks, x = make_blocks(2, post_norm=post_norm), tokens()
+    recipe = dataclasses.replace(jk.Recipe.named("fp8"), residual=FP8)
+    quantized = jk.quantize_blocks(blocks, recipe)
+    assert (quantized[1].attention_out.skip_format.scale is not None) == is_static
+    assert relative_error(run(stack, quantized, x), expected(blocks, x)) < 0.08
+
+
+@pytest.mark.parametrize("rows", [4, 12])
+def test_calibration_counts_only_real_tokens_of_all_batches(rows):
+    (block,), x = make_blocks(1), stored(normal("x", rows, 50, 64), "bf16")
+    real = np.tile(np.arange(50) < 30, (rows, 1))
+    padded = x.at[~real].set(np.nan)
+    forms = [(padded, real), iter([(padded[:1], real[:1].astype(int)), x[1:, :30]])]
+    clean = block.quantize("int8", calibration=x[:, :30])
+    for calibration in forms:
+        got = block.quantize("int8", calibration=calibration)
+        for site in SITES:
+            factors = (getattr(each, site).input_format.premultiply for each in (got, clean))
+            assert_allclose(*factors, rtol=0.02)
+
+
+def test_layers_take_recipes_of_their_own(run):
+    blocks, x = make_blocks(4), tokens()
+    recipe = dataclasses.replace(jk.Recipe.named("fp8"), layers={0: jk.Recipe(), -1: "int8"})
+    quantized = jk.quantize_blocks(blocks, recipe)
+    assert [block.qkv.weight.dtype for block in quantized] == [BF16, FP8, FP8, INT8]
+    got = run(stack, quantized, x)
+    assert relative_error(got, expected(blocks, x)) < 0.05
+
+    stacked = jk.StackedBlocks.of(quantized)
+    assert (len(stacked), stacked.counts) == (4, (1, 2, 1))
+    assert_array_equal(exact(stacked[-2].qkv.weight), exact(quantized[2].qkv.weight))
+    assert [block.qkv.weight.dtype for block in stacked[::-2]] == [INT8, FP8]
+    assert_array_equal(exact(run(stack, stacked, x)), exact(got))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "calibration", "message"),
+    [
+        ("mixed", None, "calibration is needed"),
+        (jk.Recipe(residual=INT8, scales="calibrated"), None, "calibration is needed"),
+        (jk.Recipe(layers={1: "mixed"}), None, "calibration is needed"),
+        (jk.Recipe(layers={2: "fp8"}), None, "one of 2 blocks', got 2"),
+        ("int8", [], "at least one real token"),
+        ("int8", (np.ones((1, 2, 64)), np.zeros((1, 2), bool)), "at least one real token"),
+        ("int8", np.full((1, 2, 64), np.inf), "NaN or infinity in layer 0"),
+        ("int8", np.ones((1, 2, 32)), "the blocks' width"),
+        ("int8", ["text"], "a batch in calibration must be"),
+        ("int8", 3, "calibration must hold"),
+    ],
+)
+def test_calibration_or_layers_that_do_not_fit(recipe, calibration, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jk.quantize_blocks(make_blocks(2), recipe, calibration=calibration)

@@ -1,13 +1,16 @@
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
+from jaxkern import layout
 from tests import oracles
 from tests.oracles import BF16, F16, F32, exact, normal, relative_error, stored
 
@@ -58,18 +61,52 @@ def test_float32_with_unlike_blocks():
 
 
 @pytest.mark.parametrize("recipe", ["int8", "fp8"])
-@pytest.mark.parametrize("how", ["lengths", "padding_mask"])
-def test_padding_is_zero_and_its_nan_goes_nowhere(run, recipe, how):
-    blocks, x = make_blocks(), tokens()
-    lengths = np.array([70, 11, 0])
-    real = np.arange(70) < lengths[:, None]
-    if how == "padding_mask":
-        real = real[:, ::-1] & (np.arange(70) % 5 != 0)
-    padding = {how: lengths if how == "lengths" else real}
+@pytest.mark.parametrize("how", ["lengths", "padding_mask", "both"])
+@pytest.mark.parametrize(("batch", "length"), [(3, 70), (12, 70), (6, 200)])
+def test_padding_is_zero_and_its_nan_goes_nowhere(run, recipe, how, batch, length):
+    blocks, x = make_blocks(), stored(normal("x", batch, length, 64), "bf16")
+    lengths, places = np.resize([length, 11, 0], batch), np.arange(length)
+    real = leading = places < lengths[:, None]
+    padding = {} if how == "padding_mask" else {"lengths": lengths}
+    if how != "lengths":
+        padding["padding_mask"] = leading[:, ::-1] & (places % 5 != 0)
+        real = padding["padding_mask"] & (leading | (how != "both"))
     got = exact(run(stack, jk.quantize_blocks(blocks, recipe), x.at[~real].set(np.nan), **padding))
     assert not got[~real].any()
     truth = expected(blocks, x, allowed=real[:, None, None, :])
     assert relative_error(got[real], truth[real]) < (0.06 if recipe == "fp8" else 0.015)
+
+
+def test_packing_keeps_leading_dimensions_vmap_and_the_gradient(monkeypatch):
+    blocks, x = make_blocks(2, dtype=F32, is_causal=True), stored(normal("x", 2, 8, 70, 64), "f32")
+    real = normal("real", 2, 8, 70) > 0
+
+    def results():
+        def f(x, real):
+            return jk.transformer_stack(blocks, x, padding_mask=real)
+
+        gradient = jax.grad(lambda x, real: jnp.sin(f(x, real)).sum())
+        packs = jk.explain(f, x, real)[0].op == "pack_tokens"
+        return packs, [jax.jit(g)(x, real) for g in (f, jax.vmap(f), gradient)]
+
+    packs, packed = results()
+    monkeypatch.setattr(layout, "_FEWEST_PACKED", 10**9)
+    still_packs, in_place = results()
+    assert packs and not still_packs
+    assert_allclose(packed, in_place, atol=1e-4)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_batch_stays_on_its_devices(axis_type):
+    blocks, x = jax.device_get(make_blocks(1, dtype=F32)), normal("x", 8, 70, 64).astype(F32)
+    real = normal("real", 8, 70) > 0
+    mesh = Mesh(jax.devices("cpu"), "batch", axis_types=(axis_type,))
+    sharded, mask = jax.device_put((x, real), NamedSharding(mesh, PartitionSpec("batch")))
+    with jax.set_mesh(mesh):
+        program = stack.lower(blocks, sharded, padding_mask=mask).compile()
+        got = program(blocks, sharded, padding_mask=mask)
+    assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", program.as_text())
+    assert_allclose(got, stack(blocks, x, padding_mask=real), atol=2e-5)
 
 
 def test_sequences_do_not_affect_each_other(run):

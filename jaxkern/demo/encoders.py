@@ -1,14 +1,14 @@
 """One encoder in each precision, measured beside plain JAX."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import models, table
+from jaxkern import codec, models, table
 from jaxkern.block import Block, Norm
 from jaxkern.demo import measure, plain
 from jaxkern.explanation import Explanation, explain
@@ -20,6 +20,7 @@ class Measurement(NamedTuple):
     steps: Explanation
     error: float  # Against float32, over the real tokens.
     seconds: float
+    compile_seconds: float
 
 
 def generated(layers: int, hidden: int, heads: int, vocabulary: int = 30522) -> Model:
@@ -33,7 +34,10 @@ def generated(layers: int, hidden: int, heads: int, vocabulary: int = 30522) -> 
 
 def in_dtype(model: Model, dtype: jax.typing.DTypeLike) -> Model:
     blocks = [dataclasses.replace(block, dtype=dtype) for block in model.blocks]
-    return dataclasses.replace(model, blocks=blocks)
+    head = model.head and dataclasses.replace(
+        model.head, dtype=jnp.promote_types(dtype, model.head.dtype)
+    )
+    return dataclasses.replace(model, blocks=blocks, head=head)
 
 
 @jax.jit
@@ -41,24 +45,29 @@ def encode(model: Model, ids: jax.Array, real: jax.Array) -> jax.Array:
     return model(ids, real)
 
 
-def compare(model: Model, ids: np.ndarray, real: np.ndarray, duration: float) -> list[Measurement]:
+def compare(
+    model: Model, ids: np.ndarray, real: np.ndarray, duration: float, calibration: Any = None
+) -> list[Measurement]:
     """Plain JAX first, then jaxkern in each precision. Padding must be on the right."""
     batch = jnp.asarray(ids), jnp.asarray(real)
     with jax.default_matmul_precision("float32"):
         truth = in_dtype(model, jnp.float32)(*batch, implementation="xla")
 
-    def measured(name: str, f: Callable[..., jax.Array], *args: Any) -> Measurement:
-        error = float(measure.relative_error(f(*args), truth, real[..., None]))
+    def measured(name: str, f: Any, *args: Any) -> Measurement:
+        compiling = measure.compile_seconds(f, *args)
+        error = float(codec.relative_error(f(*args), truth, real[..., None]))
         seconds = measure.wall_seconds(f, *args, duration=duration)
-        return Measurement(name, explain(f, *args), error, seconds)
+        return Measurement(name, explain(f, *args), error, seconds, compiling)
 
     halved = plain.cast(model)
     lengths = None if real.all() else jnp.asarray(real.sum(axis=-1), jnp.int32)
+    variants = {"bfloat16": halved} | {r: models.quantize(model, r) for r in ("int8", "fp8")}
+    if calibration is not None:
+        for name, recipe in (("calibrated int8", "int8"), ("mixed", "mixed")):
+            variants[name] = models.quantize(model, recipe, calibration=calibration)
     return [
         measured("plain JAX, bfloat16", jax.jit(plain.encode), halved, batch[0], lengths),
-        measured("jaxkern, bfloat16", encode, halved, *batch),
-        measured("jaxkern, int8", encode, models.quantize(model, "int8"), *batch),
-        measured("jaxkern, fp8", encode, models.quantize(model, "fp8"), *batch),
+        *(measured(f"jaxkern, {name}", encode, each, *batch) for name, each in variants.items()),
     ]
 
 
@@ -77,7 +86,9 @@ def report(measurements: Sequence[Measurement]) -> str:
             f"{m.error:.2%}",
             f"{m.seconds * 1e3:.3f}",
             f"{baseline / m.seconds:.2f}x",
+            f"{m.compile_seconds:.1f}",
         )
         for m in measurements
     ]
-    return table.as_text(("", "ops as kernels", "error against float32", "ms", "speed"), rows)
+    header = ("", "ops as kernels", "error against float32", "ms", "speed", "s to compile")
+    return table.as_text(header, rows)

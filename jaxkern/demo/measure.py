@@ -1,13 +1,10 @@
-"""Time and error."""
+"""Timing."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-
-from jaxkern import codec
 
 
 def wall_seconds(f: Callable[..., Any], *args: Any, duration: float = 1.5) -> float:
@@ -27,8 +24,8 @@ def wall_seconds(f: Callable[..., Any], *args: Any, duration: float = 1.5) -> fl
     return average(max(1, round(duration / average(2))))
 
 
-@jax.jit
-def relative_error(got: Any, expected: Any, where: Any = True) -> jax.Array:
-    """`|got - expected| / |expected|` of arrays or QArrays, where `where` is true."""
-    got, expected = (jnp.where(where, codec.decode(x), 0) for x in (got, expected))
-    return jnp.linalg.norm((got - expected).ravel()) / jnp.linalg.norm(expected.ravel())
+def compile_seconds(jitted: Any, *args: Any) -> float:
+    """With tracing and lowering. It is near 0 if the program is in a cache."""
+    start = time.perf_counter()
+    jitted.lower(*args).compile()
+    return time.perf_counter() - start

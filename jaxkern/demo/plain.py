@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxkern import codec, dispatch
 from jaxkern.block import Block, Dense, Norm
-from jaxkern.models import Model
+from jaxkern.models.model import Model, first_position
 from jaxkern.ops.linear import ACTIVATIONS
 
 
@@ -32,7 +32,7 @@ def dense(x: jax.Array, site: Dense) -> jax.Array:
     return product if site.bias is None else product + site.bias
 
 
-def _block(block: Block, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+def _attention(block: Block, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     qkv = dense(x, block.qkv).reshape(*x.shape[:2], 3, block.num_heads, -1)
     query, key, value = jnp.unstack(qkv, axis=2)
     attended = jax.nn.dot_product_attention(
@@ -43,18 +43,27 @@ def _block(block: Block, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
         key_value_seq_lengths=lengths,
         implementation=attention_implementation(query.shape[-1]),
     )
-    x += dense(attended.reshape(x.shape), block.attention_out)
-    x = layer_norm(x, block.attention_norm, block.epsilon)
+    return dense(attended.reshape(x.shape), block.attention_out)
+
+
+def _mlp(block: Block, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     # XLA fuses only the tanh form into its matmul.
     activation = ACTIVATIONS[block.activation.replace("gelu_erf", "gelu_tanh")]
-    x += dense(activation(dense(x, block.mlp_in)), block.mlp_out)
-    return layer_norm(x, block.mlp_norm, block.epsilon)
+    return dense(activation(dense(x, block.mlp_in)), block.mlp_out)
 
 
 def encode(model: Model, ids: jax.Array, lengths: jax.Array | None) -> jax.Array:
     """The last hidden state of a `cast` model. It is arbitrary beyond `lengths`."""
-    x = model.words[ids] + model.positions[: ids.shape[1]] + model.token_types[0]
-    x = layer_norm(x, model.embedding_norm, model.blocks[0].epsilon)
+    positions = model.positions[first_position(model.skipped_id) :][: ids.shape[1]]
+    x = typing.cast(jax.Array, model.words)[ids] + positions
+    if model.token_types is not None:
+        x += model.token_types[0]
+    epsilon = model.blocks[0].epsilon
+    x = layer_norm(x, model.embedding_norm, epsilon) if model.embedding_norm else x
     for block in model.blocks:
-        x = _block(block, x, lengths)
-    return x
+        for half, norm in ((_attention, block.attention_norm), (_mlp, block.mlp_norm)):
+            if block.post_norm:
+                x = layer_norm(x + half(block, x, lengths), norm, block.epsilon)
+            else:
+                x += half(block, layer_norm(x, norm, block.epsilon), lengths)
+    return layer_norm(x, model.final_norm, epsilon) if model.final_norm else x

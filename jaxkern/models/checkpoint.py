@@ -80,10 +80,10 @@ class Checkpoint:
                 raise ValueError(f"{path} is truncated or damaged: {error}") from error
         return tensors
 
-    def tokenizer(self, positions: int) -> Tokenizer | None:
+    def tokenizer(self, positions: int, padding_id: int) -> Tokenizer | None:
         if not self._json("tokenizer.json"):
             return None
         limits = (self._json(name).get(key) for name, key in _LIMITS.items())
         limit = int(min(next(filter(None, limits), positions), positions))
         definition = (self.folder / "tokenizer.json").read_bytes()
-        return Tokenizer(definition, limit, self.config.get("pad_token_id") or 0)
+        return Tokenizer(definition, limit, padding_id)

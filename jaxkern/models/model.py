@@ -1,9 +1,8 @@
-"""An encoder: embeddings, their norm, and a stack of blocks."""
+"""A whole model: embeddings, a stack of blocks, and perhaps a head."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,24 +11,50 @@ from jax.typing import ArrayLike
 
 from jaxkern import checks
 from jaxkern.block import Block, Norm
+from jaxkern.chains import chain
+from jaxkern.forward import Forward
+from jaxkern.layout import Layout
+from jaxkern.models.head import Head
 from jaxkern.models.tokenizer import Tokenizer
 from jaxkern.ops.embedding import embedding_lookup
-from jaxkern.ops.norm import skip_layer_norm
 from jaxkern.pytree import node, static
-from jaxkern.recipes import Recipe, quantize_blocks
-from jaxkern.stack import transformer_stack
+from jaxkern.qarray import Operand
+
+
+def first_position(skipped_id: int | None) -> int:
+    return 0 if skipped_id is None else skipped_id + 1
+
+
+class Batch(NamedTuple):
+    """A model's checked arguments, each `[..., length]`."""
+
+    ids: jax.Array
+    real: jax.Array | None
+    types: jax.Array | None
+
+    def layout(self, implementation: str | None) -> Layout:
+        return Layout(self.ids.shape, self.real).packed(self.ids, implementation)
 
 
 @node
 class Model:
-    """A pytree of weights. Pass it to a jitted function as an argument, not through a closure."""
+    """A pytree of weights. Pass it to a jitted function as an argument, not through a closure.
 
-    words: jax.Array  # [vocabulary, hidden]
-    positions: jax.Array  # [max_length, hidden]
-    token_types: jax.Array  # [types, hidden]
-    embedding_norm: Norm
-    blocks: list[Block]
+    Attributes:
+        words, positions, token_types: The tables, each `[rows, hidden]`.
+        embedding_norm, final_norm: Applied before and after the blocks.
+        skipped_id: RoBERTa's padding id. Positions then count the other ids, and start after it.
+    """
+
+    words: Operand
+    positions: jax.Array
+    token_types: jax.Array | None
+    embedding_norm: Norm | None
+    blocks: Sequence[Block]
     tokenizer: Tokenizer | None = static(default=None)
+    final_norm: Norm | None = None
+    head: Head | None = None
+    skipped_id: int | None = static(default=None)
 
     def __call__(
         self,
@@ -44,20 +69,22 @@ class Model:
         All three arguments are `[batch, length]`. An id or a token type that the model does not
         have raises an error. Under `jit`, where it cannot, that sequence's result is NaN.
         """
-        ids = checks.integers("ids", ids)
-        checks.rank("ids", ids.shape, 1, "[batch, length]")
-        if ids.shape[-1] > len(self.positions):
-            raise ValueError(
-                f"ids has {ids.shape[-1]} tokens a sequence, and the model has only "
-                f"{len(self.positions)} positions"
-            )
-        real = checks.padding_mask(padding_mask, ids.shape)
-        _require_known("ids", ids, len(self.words), real)
-        if token_types is not None:
-            token_types = checks.integers("token_types", token_types)
-            checks.shape("token_types", token_types.shape, ids.shape, "that of ids")
-            _require_known("token_types", token_types, len(self.token_types), real)
-        return _forward(self, ids, real, token_types, implementation)
+        batch = checked_batch(self, ids, padding_mask, token_types)
+        return _run(self, batch, False, implementation)
+
+    def logits(
+        self,
+        ids: ArrayLike,
+        padding_mask: ArrayLike | None = None,
+        token_types: ArrayLike | None = None,
+        *,
+        implementation: str | None = None,
+    ) -> jax.Array:
+        """Like a call, through the language-model head: float32 `[batch, length, vocabulary]`."""
+        if self.head is None:
+            raise ValueError("this model has no logits: its checkpoint had no language-model head")
+        batch = checked_batch(self, ids, padding_mask, token_types)
+        return _run(self, batch, True, implementation)
 
     def tokenize(
         self, texts: str | Sequence[str], pairs: str | Sequence[str] | None = None
@@ -65,11 +92,21 @@ class Model:
         """`(ids, padding_mask, token_types)`, cut at the model's limit, padded to the longest."""
         if self.tokenizer is None:
             raise ValueError("this model has no tokenizer: its checkpoint had no tokenizer.json")
-        return self.tokenizer(texts, pairs)
+        ids, real, types = self.tokenizer(texts, pairs)
+        return ids, real, types if _type_count(self) > 1 else np.zeros_like(types)
 
     def __repr__(self) -> str:
         shape = getattr(self.words, "shape", None)
         return f"Model({len(self.blocks)} blocks, words={shape})"
+
+
+def require_model(name: str, value: Any) -> None:
+    if not isinstance(value, Model):
+        raise TypeError(f"{name} must be a Model from models.load, got {type(value).__name__}")
+
+
+def _type_count(model: Model) -> int:
+    return 1 if model.token_types is None else len(model.token_types)
 
 
 def _unknown(values: Any, count: int, real: Any) -> Any:
@@ -86,41 +123,75 @@ def _require_known(name: str, values: jax.Array, count: int, real: jax.Array | N
         raise ValueError(f"{name} must be from 0 to {count - 1}, got {unknown[0]}")
 
 
-@functools.partial(jax.jit, static_argnames="implementation")
-def _forward(
-    model: Model,
-    ids: jax.Array,
-    real: jax.Array | None,
-    types: jax.Array | None,
-    implementation: str | None,
+def checked_batch(model: Model, ids: Any, padding_mask: Any, token_types: Any) -> Batch:
+    ids = checks.integers("ids", ids)
+    checks.rank("ids", ids.shape, 1, "[batch, length]")
+    if ids.shape[-1] > (most := len(model.positions) - first_position(model.skipped_id)):
+        raise ValueError(
+            f"ids has {ids.shape[-1]} tokens a sequence, and the model has only {most} positions"
+        )
+    real = checks.padding_mask(padding_mask, ids.shape)
+    _require_known("ids", ids, model.words.shape[0], real)
+    if token_types is not None:
+        token_types = checks.integers("token_types", token_types)
+        checks.shape("token_types", token_types.shape, ids.shape, "that of ids")
+        _require_known("token_types", token_types, _type_count(model), real)
+    return Batch(ids, real, token_types)
+
+
+def embeddings(
+    model: Model, batch: Batch, layout: Layout, implementation: str | None
+) -> tuple[jax.Array, jax.Array]:
+    """Those of the words, and those of their positions and types."""
+    ids, length = batch.ids, batch.ids.shape[-1]
+    places = jnp.broadcast_to(jnp.arange(length, dtype=ids.dtype), ids.shape)
+    if model.skipped_id is not None:
+        counted = ids != model.skipped_id
+        places = jnp.where(counted, jnp.cumsum(counted, -1, ids.dtype), 0) + model.skipped_id
+    table = model.positions[: first_position(model.skipped_id) + length]
+    if model.token_types is not None:
+        # A small table of every token type at every position saves a pass over the batch.
+        places += 0 if batch.types is None else batch.types * len(table)
+        types = model.token_types[: 1 if batch.types is None else None]
+        table = (types[:, None].astype(jnp.float32) + table[None]).reshape(-1, table.shape[-1])
+
+    def look_up(table: Operand, rows: jax.Array) -> jax.Array:
+        rows = layout.enter(rows[..., None] + 1)[..., 0] - 1  # Padding gets no row.
+        dtype = model.blocks[0].dtype
+        return embedding_lookup(table, rows, dtype=dtype, implementation=implementation)
+
+    return look_up(model.words, ids), look_up(table, places)
+
+
+def last_state(
+    model: Model, batch: Batch, layout: Layout, forward: Forward, dtype: Any = None
 ) -> jax.Array:
-    first, length = model.blocks[0], ids.shape[-1]
-    types = jnp.zeros_like(ids) if types is None else types
-    lookup = functools.partial(embedding_lookup, dtype=first.dtype, implementation=implementation)
-    # A small table of every token type at every position saves a pass over the batch.
-    places = model.token_types[:, None].astype(jnp.float32) + model.positions[:length]
-    x, _ = skip_layer_norm(
-        lookup(model.words, ids),
-        lookup(places.reshape(-1, places.shape[-1]), types * length + jnp.arange(length)),
-        model.embedding_norm.gamma,
-        model.embedding_norm.beta,
-        epsilon=first.epsilon,
-        post_norm=True,
-        implementation=implementation,
+    """In the layout."""
+    words, places = embeddings(model, batch, layout, forward.implementation)
+    return forward(
+        model.blocks,
+        words,
+        addend=places,
+        input_norm=model.embedding_norm,
+        output_norm=model.final_norm,
+        output_dtype=dtype,
     )
-    hidden = transformer_stack(model.blocks, x, padding_mask=real, implementation=implementation)
-    unknown = _unknown(ids, len(model.words), real) | _unknown(types, len(model.token_types), real)
-    return jnp.where(unknown.any(axis=-1)[..., None, None], jnp.nan, hidden)
 
 
-def quantize(model: Model, recipe: str | Recipe | None = None) -> Model:
-    """The model with quantized blocks, and its word table in the computing dtype.
+@functools.partial(jax.jit, static_argnames=("with_head", "implementation"))
+def _run(model: Model, batch: Batch, with_head: bool, implementation: str | None) -> jax.Array:
+    layout, head = batch.layout(implementation), model.head if with_head else None
 
-    Args:
-        recipe: "fp8", which is the default, "int8" or a `Recipe`. None of them needs data.
-    """
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a Model from models.load, got {type(model).__name__}")
-    recipe = "fp8" if recipe is None else recipe
-    blocks = quantize_blocks(model.blocks, recipe, input_norm=model.embedding_norm)
-    return dataclasses.replace(model, words=model.words.astype(blocks[0].dtype), blocks=blocks)
+    @chain
+    def kernels(model: Model, batch: Batch) -> jax.Array:
+        forward = Forward(layout, implementation)
+        if head is None:
+            return last_state(model, batch, layout, forward)
+        x = last_state(model, batch, layout, forward, head.dtype)
+        return head(x, model.words, model.blocks[-1].epsilon, layout.lengths, implementation)
+
+    unknown = _unknown(batch.ids, model.words.shape[0], batch.real)
+    if batch.types is not None:
+        unknown |= _unknown(batch.types, _type_count(model), batch.real)
+    spoiled = unknown.any(axis=-1)[..., None, None]
+    return jnp.where(spoiled, jnp.nan, layout.leave(kernels(model, batch)))
