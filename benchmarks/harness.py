@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
+from jaxkern import codec
 from jaxkern.demo import measure
 
 
@@ -48,7 +49,7 @@ def _error(case: Case, *args: Any) -> jax.Array:
     got, expected = case.op(*args), case.op(*args, implementation="xla")
     if case.compared is not None:
         got, expected = jax.tree.map(lambda x: x[case.compared], (got, expected))
-    return jnp.stack(list(map(measure.relative_error, _results(got), _results(expected)))).max()
+    return jnp.stack(list(map(codec.relative_error, _results(got), _results(expected)))).max()
 
 
 def _compile(case: Case) -> list[tuple[Any, ...]]:

@@ -7,12 +7,28 @@ import numpy as np
 from jaxkern.demo import encoders
 
 _SIZES = {"base": (12, 768, 12), "large": (24, 1024, 16)}
-_BATCHES = (("base", 256, 128), ("base", 64, 512), ("base", 1, 128), ("large", 64, 384))
+# The batch, the longest sequence and the shortest.
+_BATCHES = {
+    "base": [
+        (256, 128, 128),
+        (256, 128, 32),
+        (64, 512, 512),
+        (64, 512, 32),
+        (16, 128, 32),
+        (1, 128, 128),
+    ],
+    "large": [(64, 384, 384)],
+}
 
 
 def reports() -> Iterator[str]:
-    for size, batch, length in _BATCHES:
+    random = np.random.default_rng(0)
+    for size, batches in _BATCHES.items():
         model = encoders.generated(*_SIZES[size])
-        ids = np.random.default_rng(0).integers(len(model.words), size=(batch, length))
-        measurements = encoders.compare(model, ids, np.ones(ids.shape, bool), duration=1.5)
-        yield f"BERT-{size}, {batch} x {length}\n{encoders.report(measurements)}"
+        calibration = random.integers(len(model.words), size=(16, 128))
+        for batch, length, shortest in batches:
+            ids = random.integers(len(model.words), size=(batch, length))
+            real = np.arange(length) < random.integers(shortest, length + 1, size=(batch, 1))
+            measurements = encoders.compare(model, ids, real, 1.5, calibration)
+            title = f"BERT-{size}, {batch} x {length}, {real.mean():.0%} real"
+            yield f"{title}\n{encoders.report(measurements)}"

@@ -11,8 +11,10 @@ import numpy as np
 from scipy.stats import spearmanr
 
 import jaxkern as jk
+from benchmarks.accuracy import embed, precisions
 from jaxkern import table
 from jaxkern.demo import encoders
+from jaxkern.demo.passages import read_passages
 
 
 def read_pairs(path: Path) -> tuple[list[str], np.ndarray]:
@@ -40,20 +42,21 @@ def read_pairs(path: Path) -> tuple[list[str], np.ndarray]:
     return sentences, np.array(scores)
 
 
-@jax.jit
-def embed(model: jk.models.Model, ids: jax.Array, real: jax.Array) -> jax.Array:
-    """The mean over the real tokens, at unit length."""
-    total = model(ids, real).astype(jnp.float32).sum(axis=1)
-    return total / jnp.linalg.norm(total, axis=-1, keepdims=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.similarity", description=__doc__)
-    parser.add_argument("model", help="a BERT checkpoint's name or folder")
+    parser.add_argument("model", help="an encoder's name or folder")
     parser.add_argument(
         "pairs", type=Path, help="UTF-8 CSV with no header: sentence,sentence,score"
     )
+    parser.add_argument(
+        "--calibration", metavar="FILE", type=Path, help="UTF-8, a passage a line; 32 are used"
+    )
     arguments = parser.parse_args()
+    try:
+        calibration = read_passages(arguments.calibration) if arguments.calibration else []
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    calibration = calibration[:: max(len(calibration) // 32, 1)][:32]
     try:
         sentences, scores = read_pairs(arguments.pairs)
     except (OSError, ValueError, csv.Error) as error:
@@ -61,20 +64,16 @@ def main() -> None:
 
     model = jk.models.load(arguments.model)
     ids, real, _ = model.tokenize(sentences)
-    variants = {
-        "float32": encoders.in_dtype(model, jnp.float32),
-        "bfloat16": model,
-        "int8": jk.models.quantize(model, "int8"),
-        "fp8": jk.models.quantize(model, "fp8"),
-    }
+    exact = ("float32", encoders.in_dtype(model, jnp.float32), "xla")
     rows, vectors = [], {}
-    for name, variant in variants.items():
+    for name, variant, implementation in (exact, *precisions(model, calibration)):
         with jax.default_matmul_precision("float32"):
             batches = (slice(start, start + 500) for start in range(0, len(ids), 500))
-            vectors[name] = np.concatenate([embed(variant, ids[b], real[b]) for b in batches])
+            parts = [embed(variant, ids[b], real[b], implementation) for b in batches]
+        vectors[name] = np.concatenate(parts)
         spearman = spearmanr((vectors[name][::2] * vectors[name][1::2]).sum(axis=-1), scores)
         cosine = (vectors[name] * vectors["float32"]).sum(axis=-1).mean()
-        kernels = encoders.kernel_count(jk.explain(embed, variant, ids, real))
+        kernels = encoders.kernel_count(jk.explain(embed, variant, ids, real, implementation))
         rows.append((name, kernels, f"{100 * spearman.statistic:.2f}", f"{cosine:.4f}"))
     print(f"{jax.devices()[0].device_kind}, {len(scores)} pairs")
     print(table.as_text(("", "ops as kernels", "Spearman x 100", "cosine to float32"), rows))
