@@ -14,6 +14,8 @@ from jaxkern.launch import aligned_or_spared, byte_size, launch_p, spare_for
 # XLA records a CUDA graph only for this many calls in a row. Without one, the host would take
 # longer to launch small kernels than they take to run.
 _LEAST_CALLS = 5
+# These can walk their rows backwards, and so start on what the last kernel has left in L2.
+_TURNING = ("linear", "linear_skip_layer_norm", "projected_attention")
 # XLA_FFI_DataType
 _DTYPES = {
     "bool": 1,
@@ -62,7 +64,7 @@ def _view_offset(equation: JaxprEqn) -> int | None:
     if primitive not in (*reshapes, primitives.slice_p) or isinstance(equation.invars[0], Literal):
         return None
     whole, part = _avals([equation.invars[0], *equation.outvars])
-    if jax.dtypes.itemsize_bits(whole.dtype) % 8:
+    if whole.dtype.name not in _DTYPES or whole.dtype.name == "int4":
         return None
     if primitive in reshapes:
         order = list(params.get("broadcast_dimensions") or params.get("dimensions") or ())
@@ -72,6 +74,16 @@ def _view_offset(equation: JaxprEqn) -> int | None:
         return None
     offset = params["start_indices"][0] * math.prod(whole.shape[1:]) * whole.dtype.itemsize
     return offset if offset % 16 == 0 or part.size == 1 else None
+
+
+def _needed(jaxpr: Any) -> list[JaxprEqn]:
+    """XLA could not drop an unused launch once it is linked."""
+    used, needed = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if not used.isdisjoint(map(id, equation.outvars)):
+            used.update(map(id, equation.invars))
+            needed.append(equation)
+    return needed[::-1]
 
 
 def _can_link(equation: JaxprEqn) -> bool:
@@ -113,12 +125,13 @@ class _Place(NamedTuple):
 class _Linker(Values):
     def __init__(self, program: Any, args: Sequence[Any]) -> None:
         super().__init__(program, args)
+        self._backwards = False
         self._views: dict[Any, JaxprEqn] = {}
         self._steps: list[JaxprEqn] = []
         self._atoms: dict[int, Any] = {}
         self._places: dict[int, _Place] = {}
         self._last_use: dict[int, float] = {}
-        for equation in program.jaxpr.eqns:
+        for equation in _needed(program.jaxpr):
             offset = _view_offset(equation)
             if offset is None:
                 self._use(equation.invars, len(self._steps))
@@ -174,7 +187,9 @@ class _Linker(Values):
 
         for count, (number, step) in enumerate(zip(numbers, steps, strict=True)):
             launch = step.params["launch"]
-            attributes[f"step{count}"] = launch.attributes() | {"handler": launch.handler}
+            self._backwards = launch.handler in _TURNING and not self._backwards
+            own = {"handler": launch.handler, "backwards": self._backwards}
+            attributes[f"step{count}"] = launch.attributes() | own
             places = [(atom.aval, self._place(atom)) for atom in step.invars]
             for aval, (base, offset) in places:
                 describe(indices[base], aval, offset)

@@ -94,6 +94,17 @@ def test_steps_share_their_memory_and_read_slices_in_place(kernels, monkeypatch)
     assert "slice" not in text
 
 
+def test_keys_and_unused_ops(kernels):
+    def f(x, keys):
+        jk.quantize(x, INT8)
+        return jk.gather_tokens(x, jk.sample_tokens(keys[1], (2,), 8, 3))
+
+    inputs = jnp.arange(16.0).reshape(2, 8), jax.random.split(jax.random.key(0))
+    text = lowered_for_cuda(jk.chain(f), *inputs)
+    assert re.findall(r'handler = "(\w+)"', text) == ["sample_tokens", "gather_tokens"]
+    assert_identical(jax.jit(jk.chain(f))(*inputs), f(*inputs))
+
+
 def test_an_op_without_a_kernel_says_why(kernels):
     def f(x, implementation=None):
         return jk.linear(jk.layer_norm(x, x[0]), x, implementation=implementation)

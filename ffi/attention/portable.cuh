@@ -63,9 +63,10 @@ __global__ void __launch_bounds__(Shape::kThreads,
   extern __shared__ __align__(16) char memory[];
   auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory);
 
-  overlap.wait_and_admit_next();
+  if (args.query_lengths || args.key_lengths || args.segments) overlap.wait();
   const Run run = runs.at(args, blockIdx.x);
   const RunRows rows{args, run, Math::kBytes};
+  overlap.wait_and_admit_next();
   const ScoreRule rule(args, run);
   const int warp = threadIdx.x / 32, warp_query = run.queries.first + warp * 16 * kTiles;
   const auto start_keys = [&](int key, int slot) {

@@ -1,8 +1,9 @@
 // Runs several handlers as one custom call, so that each kernel can start as the last one ends.
 //
-// jaxkern/linker.py is the other side. The attribute `step0` holds the first step's attributes and
-// the name of its `handler`, and so on. `buffers` lists each step's operands and then its results,
-// each as: the chain's buffer that it lies in, its offset there, its dtype, its rank, its shape.
+// jaxkern/linker.py is the other side. The attribute `step0` holds the first step's attributes,
+// with `handler` and `backwards`, and so on. `buffers` lists each step's operands and then its
+// results, each as: the chain's buffer that it lies in, its offset there, its dtype, its rank, its
+// shape.
 #include <algorithm>
 #include <deque>
 
@@ -80,7 +81,7 @@ T of_step(const ffi::Dictionary& step, std::string_view name) {
 }  // namespace
 
 void run_chain(const Call& call) {
-  const Stream stream{call.stream(), can_overlap()};
+  Stream stream{call.stream(), can_overlap()};
   BufferList list(call);
   for (int64_t i = 0; i < call.attribute<int64_t>("steps"); ++i) {
     const auto step = call.attribute<ffi::Dictionary>("step" + std::to_string(i));
@@ -89,6 +90,7 @@ void run_chain(const Call& call) {
     require(handler != std::end(kHandlers), "handler", "is unknown");
     const auto operands = list.take(text("operands"), false);
     const auto results = list.take(text("results"), true);
+    stream.backwards = of_step<bool>(step, "backwards");
     handler->run(Call(stream, operands, results, step));
   }
 }

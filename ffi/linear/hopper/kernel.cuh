@@ -116,6 +116,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll 1
       while (!tile.done()) {
         const int row = tile.row, column = tile.column;
+        if (tile.is_last()) overlap.admit_next();
         if constexpr (Output::kHoldsRows) {
           tile.next();
           loop.load(params.operands, row, column, tile.row);
@@ -124,7 +125,6 @@ __global__ void __launch_bounds__(kThreads, 1)
           tile.next();
         }
       }
-      overlap.admit_next();
       loop.drain();
     } else {
       hand_out_tickets(params.product, params.output, tile, shared.tickets);

@@ -33,6 +33,7 @@ cudaError_t launch(const Product& product, const Args& args, int cluster, Stream
   const int across = Output::kHoldsRows ? 1 : ceil_div(product.columns, Loop::kColumns);
   const int down = ceil_div(ceil_div(product.rows, row_step), Output::kHoldsRows ? 1 : cluster);
   params.schedule.across = across;
+  params.schedule.backwards = stream.backwards;
   params.schedule.per_band = Schedule::kBand * across;
   shape.grid.y = std::min<int64_t>(int64_t{down} * across, room);
   return launch_kernel(kernel, shape, stream, params);

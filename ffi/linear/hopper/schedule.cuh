@@ -62,6 +62,7 @@ struct Schedule {
   static constexpr int kBand = 8;
   int across;  // In units, each of which is the tiles of a cluster.
   Divisor per_band;
+  bool backwards;
 };
 
 // The tiles of this block, in the rows that a RealStretches or its like numbers. A whole warp walks
@@ -89,19 +90,22 @@ class Walk {
 
   __device__ bool done() const { return unit_ >= down() * schedule_.across; }
 
+  __device__ bool is_last() const { return unit_ + gridDim.y >= down() * schedule_.across; }
+
   __device__ __forceinline__ void next() {
     unit_ += gridDim.y;
     locate();
   }
 
  private:
+  __device__ int turned(int n) const { return schedule_.backwards ? count_ - 1 - n : n; }
   __device__ bool pairs() const { return !kSideBySide && plan_.cluster == 2; }
   __device__ int down() const { return (count_ + pairs()) >> pairs(); }
 
   __device__ __forceinline__ void locate() {
     if (done()) return;
     if constexpr (kSideBySide) {
-      row = stretches_.first_row(unit_), column = blockIdx.x * kColumns;
+      row = stretches_.first_row(turned(unit_)), column = blockIdx.x * kColumns;
       return;
     }
     const int top = schedule_.per_band.divide(unit_) * Schedule::kBand;
@@ -109,6 +113,7 @@ class Walk {
     const unsigned height = min(Schedule::kBand, down() - top), right = opaque(within / height);
     number = ((top + within - right * height) << pairs()) + (pairs() ? blockIdx.x : 0);
     // The last pair may lack its lower tile, whose block then works below the matrix.
+    if (number < count_) number = turned(number);
     row = number < count_ ? stretches_.first_row(number) : product_.rows;
     column = right * kColumns;
   }
