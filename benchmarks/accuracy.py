@@ -5,6 +5,7 @@ an encoder without a head the cosine of its mean-pooled embeddings.
 """
 
 import argparse
+import dataclasses
 import functools
 import json
 from collections.abc import Iterator, Sequence
@@ -64,7 +65,10 @@ def _token_figures(logits: jax.Array, truth: jax.Array, ids: jax.Array) -> jax.A
 
 
 def report(model: Model, scored: Sequence[str], calibration: Sequence[str]) -> str:
-    ids, real, _ = (x[:, :_LENGTH] for x in model.tokenize(scored))
+    if model.tokenizer and model.tokenizer.max_length > _LENGTH:
+        shorter = dataclasses.replace(model.tokenizer, max_length=_LENGTH)
+        model = dataclasses.replace(model, tokenizer=shorter)
+    ids, real, _ = model.tokenize(scored)
     is_causal = model.blocks[0].is_causal
     counted = real & np.pad(real[:, 1:], [(0, 0), (0, 1)])
     if model.head and not is_causal:
@@ -123,7 +127,7 @@ def main(argv: list[str] | None = None) -> None:
         for name in arguments.models:
             scored = shuffled[split:][: arguments.scored]
             print(f"\n{name}\n{report(jk.models.load(name), scored, shuffled[:split])}", flush=True)
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, TypeError, ValueError, ModuleNotFoundError) as error:
         parser.exit(1, f"error: {error}\n")
 
 

@@ -1,7 +1,8 @@
-"""Measuring the ranges of blocks' activations on data."""
+"""Measuring blocks' activations on data."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,55 +16,80 @@ from jaxkern.layout import Layout
 from jaxkern.stacked import require_width
 
 
+class Statistics(NamedTuple):
+    """Those of one block."""
+
+    largest: Ranges
+    # By site, how near each channel of the input tends to come to the largest of its token. It is
+    # the mean cube of that share: a cube lets the few tokens count in which a GELU is active.
+    shares: dict[str, jax.Array]
+
+
 def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__")
 
 
-def batches(calibration: Any, names: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-    """Tuples with an entry for each name, from one batch or from an iterable of them.
+def _is_one_batch(calibration: Any) -> bool:
+    if not isinstance(calibration, tuple | list) or not calibration:
+        return _is_array(calibration)
+    first, *rest = calibration
+    like_first = (_is_array(x) and np.ndim(x) == np.ndim(first) for x in rest)
+    is_floats = _is_array(first) and jnp.issubdtype(np.asarray(first).dtype, jnp.floating)
+    return not (rest and all(like_first)) if is_floats else _is_array(first)
+
+
+def batches(calibration: Any, names: Sequence[str]) -> Iterator[list[Any]]:
+    """A value for each name, from one batch or from an iterable of them.
 
     A batch is an array, or a tuple of the first few of `names`, of which the second is a mask.
     """
     form = f"({', '.join(names)})"
-    is_one = _is_array(calibration) or (
-        isinstance(calibration, tuple | list)
-        and 0 < len(calibration) <= len(names)
-        and _is_array(calibration[0])
-        and all(not jnp.issubdtype(x.dtype, jnp.floating) for x in calibration[1:] if _is_array(x))
-    )
-    if not is_one and (
-        isinstance(calibration, dict | str) or not isinstance(calibration, Iterable)
-    ):
+    if _is_one_batch(calibration):
+        calibration = [calibration]
+    if isinstance(calibration, Mapping | str) or not isinstance(calibration, Iterable):
         raise TypeError(f"calibration must hold {form} batches, got {type(calibration).__name__}")
-    for batch in [calibration] if is_one else calibration:
+    for batch in calibration:
         batch = (batch,) if _is_array(batch) else batch
-        if not isinstance(batch, tuple | list) or not 0 < len(batch) <= len(names):
-            raise TypeError(f"a batch in calibration must be {form}, got {type(batch).__name__}")
-        first, mask, *rest = list(batch) + [None] * (len(names) - len(batch))
-        if mask is not None and not np.isin(mask, (0, 1)).all():
+        fits = isinstance(batch, tuple | list) and 0 < len(batch) <= len(names)
+        if not fits or np.ndim(batch[0]) == 0:
+            raise TypeError(f"a batch in calibration must be {form}, got {reprlib.repr(batch)}")
+        batch = list(batch) + [None] * (len(names) - len(batch))
+        if batch[1] is not None and not np.isin(batch[1], (0, 1)).all():
             raise ValueError(
-                f"a batch in calibration must be {form}, got a padding_mask with values other "
-                "than 0 and 1; put each of several batches in a tuple"
+                f"a batch in calibration must be {form}, got a second array with values other "
+                "than 0 and 1, which is no padding_mask"
             )
-        yield first, mask, *rest
+        yield batch
 
 
 @jax.jit
-def _measure(block: Block, x: jax.Array, real: jax.Array) -> tuple[jax.Array, Ranges]:
+def _measure(block: Block, x: jax.Array, real: jax.Array) -> tuple[jax.Array, Statistics]:
+    """The block's result, and statistics whose shares are still sums."""
     layout = Layout(real.shape, real).packed(x, None)
     forward = Forward(layout, None)
     x = layout.leave(forward([block], layout.enter(x)))
 
-    def largest(values: jax.Array) -> jax.Array:
-        magnitudes = jnp.abs(codec.decode(layout.leave(values)))
-        return magnitudes.reshape(-1, values.shape[-1]).max(axis=0)
+    def magnitudes(values: jax.Array) -> jax.Array:
+        return jnp.abs(codec.decode(layout.leave(values))).reshape(-1, values.shape[-1])
 
-    return x, jax.tree.map(largest, Ranges(*forward.inputs, *forward.skips))  # type: ignore[arg-type]
+    def cubed_shares(rows: jax.Array) -> jax.Array:
+        largest = rows.max(axis=-1, keepdims=True)
+        return ((rows / jnp.where(largest == 0, 1, largest)) ** 3).sum(axis=0)
+
+    inputs, skips = jax.tree.map(magnitudes, (forward.inputs[0], forward.skips[0]))
+    largest = jax.tree.map(lambda rows: rows.max(axis=0), Ranges(inputs, skips))
+    return x, Statistics(largest, jax.tree.map(cubed_shares, inputs))
 
 
-def measure_ranges(blocks: Sequence[Block], calibration: Any) -> list[Ranges]:
+def _joined(a: Statistics, b: Statistics) -> Statistics:
+    largest = jax.tree.map(np.maximum, a.largest, b.largest)
+    return Statistics(largest, jax.tree.map(np.add, a.shares, b.shares))
+
+
+def measure(blocks: Sequence[Block], calibration: Any) -> list[Statistics]:
     """Over the real tokens of all batches. One block at a time runs, so like ones compile once."""
-    ranges: list[Ranges] = []
+    totals: list[Statistics] = []
+    tokens = 0
     for x, mask in batches(calibration, ("x", "padding_mask")):
         x = checks.floats("x in calibration", x)
         checks.rank("x in calibration", x.shape, 2, "[batch, length, hidden]")
@@ -72,14 +98,15 @@ def measure_ranges(blocks: Sequence[Block], calibration: Any) -> list[Ranges]:
         real = jnp.ones(x.shape[:-1], bool) if real is None else real
         if not real.any():
             continue
+        tokens += int(real.sum())
         measured = []
         for block in blocks:
             x, of_block = _measure(block, x, real)
             measured.append(jax.device_get(of_block))
-        ranges = jax.tree.map(np.maximum, ranges, measured) if ranges else measured
-    if not ranges:
+        totals = list(map(_joined, totals, measured)) if totals else measured
+    if not tokens:
         raise ValueError("calibration must hold at least one real token, got none")
-    for layer, of_block in enumerate(ranges):
+    for layer, of_block in enumerate(totals):
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(of_block)):
             raise ValueError(f"calibration gave NaN or infinity in layer {layer}")
-    return ranges
+    return [t._replace(shares=jax.tree.map(lambda sums: sums / tokens, t.shares)) for t in totals]

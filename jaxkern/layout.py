@@ -7,12 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern import dispatch
 from jaxkern.chains import is_on_mesh
 from jaxkern.checks import Shape
 from jaxkern.ops import rows
 from jaxkern.ops.packing import Packing, pack_tokens
 
 _FEWEST_PACKED = 512  # With fewer tokens, a matmul's time hardly depends on their number.
+
+
+def _may_run_in_shards(implementation: str | None) -> bool:
+    """`in_shardings` do not show while tracing. A kernel's inputs are gathered anyway."""
+    falls_back = implementation == "xla" or (not implementation and not dispatch.local_card())
+    return falls_back and jax.device_count() > 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +39,10 @@ class Layout:
         count = math.prod(self.tokens)
         if real is None or self.segment_ids is not None or self.bias is not None:
             return self
-        # On a mesh, packing would move tokens between devices.
-        if not isinstance(count, int) or count < _FEWEST_PACKED or any(map(is_on_mesh, (x, real))):
+        if not isinstance(count, int) or count < _FEWEST_PACKED:
             return self
+        if any(map(is_on_mesh, (x, real))) or _may_run_in_shards(implementation):
+            return self  # Packing would move tokens between devices.
         packing = pack_tokens(real.reshape(-1, self.tokens[-1]), implementation=implementation)
         return Layout(self.tokens, lengths=packing.count, packing=packing)
 

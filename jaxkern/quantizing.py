@@ -1,6 +1,7 @@
 """Applying a recipe to blocks."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jaxkern import bounds, codec
 from jaxkern.block import SITES, Block, Dense, Norm
 from jaxkern.bounds import Ranges
-from jaxkern.calibration import measure_ranges
+from jaxkern.calibration import Statistics, measure
 from jaxkern.formats import Format
 from jaxkern.ops.quantize import quantize
 from jaxkern.qarray import QArray
@@ -19,30 +20,42 @@ from jaxkern.stacked import as_blocks
 
 # No channel counts as smaller than this share of the mean. One that the calibration data left
 # idle would otherwise be magnified until it swamps the others.
-_LEAST_RANGE = 1 / 16
+_LEAST_SIZE = 1 / 16
 
 
-@jax.jit
-def _smoothed(weight: jax.Array, of_input: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The weight and the input's `premultiply` that give each channel the same range in both."""
+@functools.partial(jax.jit, static_argnames="is_measured")
+def _smoothed(
+    weight: jax.Array, largest: jax.Array, shares: jax.Array, is_measured: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The weight and the input's `premultiply` that give each channel the same size in both.
 
-    def floored(ranges: jax.Array) -> jax.Array:
-        least = _LEAST_RANGE * ranges.mean()
-        return jnp.maximum(ranges, jnp.where(least > 0, least, 1))
+    A static scale has to span a channel's largest value. A measured one follows each token, so
+    what counts is a channel's usual share of that, and how much of its error the weight passes on.
+    """
+
+    def floored(sizes: jax.Array) -> jax.Array:
+        least = _LEAST_SIZE * sizes.mean()
+        return jnp.maximum(sizes, jnp.where(least > 0, least, 1))
 
     weight = codec.decode(weight)
-    premultiply = jnp.sqrt(floored(jnp.abs(weight).max(axis=0)) / floored(of_input))
+    if is_measured:
+        of_input, of_weight = jnp.cbrt(shares), jnp.sqrt(jnp.square(weight).mean(axis=0))
+    else:
+        of_input, of_weight = largest, jnp.abs(weight).max(axis=0)
+    premultiply = jnp.sqrt(floored(of_weight) / floored(of_input))
     return weight / premultiply[None], premultiply
 
 
-def _with_quantized_weights(block: Block, recipe: Recipe, ranges: Ranges) -> Block:
+def _with_quantized_weights(block: Block, recipe: Recipe, seen: Statistics) -> Block:
     """Its activations have their formats, but not yet their static scales."""
     sites: dict[str, Any] = {}
     for site in SITES:
         dense: Dense = getattr(block, site)
         weight, input_format = dense.weight, recipe.format_at("activations", site)
         if input_format and recipe.smooths(site):
-            weight, premultiply = _smoothed(weight, ranges.inputs[site])
+            is_measured = input_format.scale is None and recipe.at("scales", site) == "token"
+            sizes = seen.largest.inputs[site], seen.shares[site]
+            weight, premultiply = _smoothed(weight, *sizes, is_measured)
             input_format = dataclasses.replace(input_format, premultiply=premultiply)
         fmt = recipe.format_at("weights", site)
         sites[site] = Dense(
@@ -114,19 +127,19 @@ def quantize_blocks(
     recipes = recipe.by_layer(len(blocks), calibrated=calibration is not None)
     for block in blocks:
         _require_floats(block)
-    measured = [Ranges({}, {})] * len(blocks)
+    measured = [Statistics(Ranges({}, {}), {})] * len(blocks)
     if any(each.needs_calibration for each in recipes):
         if calibration is None:
             raise ValueError(
                 "calibration is needed by a recipe that smooths or has calibrated scales, got "
                 'None; "fp8" and "int8" need no data'
             )
-        measured = measure_ranges(blocks, calibration)
+        measured = measure(blocks, calibration)
 
     quantized = []
-    for block, of_layer, ranges in zip(blocks, recipes, measured, strict=True):
+    for block, of_layer, seen in zip(blocks, recipes, measured, strict=True):
         # Weights come first, because a bound holds only for the weights that it was proven from.
-        block = _with_quantized_weights(block, of_layer, ranges)
-        quantized.append(_with_static_scales(block, of_layer, ranges, input_norm))
+        block = _with_quantized_weights(block, of_layer, seen)
+        quantized.append(_with_static_scales(block, of_layer, seen.largest, input_norm))
         input_norm = block.mlp_norm if block.post_norm else None
     return quantized

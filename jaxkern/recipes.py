@@ -23,8 +23,8 @@ class Recipe:
         scales: Where an activation's scale comes from, unless its format has a static one. "token"
             measures it as the model runs. "bound" proves one from the weights wherever that is
             possible. "calibrated" takes the largest value in the calibration data.
-        smooth: Whether a quantized activation's outlying channels hand half of their range, on a
-            log scale, to the weight. It needs calibration.
+        smooth: Whether a quantized activation's large channels hand half of their size, on a log
+            scale, to the weight. It needs calibration.
         residual: The format of the residual stream. Its scales come from where those of "qkv" do
             before attention, and those of "mlp_in" before the MLP.
         embedding: The format of a model's word table.

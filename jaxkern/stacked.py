@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkern import checks
 from jaxkern.block import Block
@@ -47,6 +48,12 @@ class StackedBlocks(Sequence[Block]):
             return [_one(*place) for place in places[index]]
         return _one(*places[index])
 
+    def __add__(self, other: Sequence[Block]) -> list[Block]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[Block]) -> list[Block]:
+        return [*other, *self]
+
     def __repr__(self) -> str:
         return f"StackedBlocks({len(self)} blocks)"
 
@@ -57,7 +64,14 @@ def _stack(blocks: list[Block]) -> Block:
 
 
 def _one(run: Block, index: int) -> Block:
-    return jax.tree.map(lambda leaf: jax.lax.index_in_dim(leaf, index, keepdims=False), run)
+    def part(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array | np.ndarray):
+            return jax.lax.index_in_dim(leaf, index, keepdims=False)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
+        return leaf  # A label or the like, which holds for the whole run.
+
+    return jax.tree.map(part, run)
 
 
 def _one_of_each(blocks: Sequence[Block]) -> Sequence[Block]:

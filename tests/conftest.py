@@ -7,7 +7,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-from jaxkern import dispatch, extension
+from jaxkern import dispatch, extension, layout
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "float32")
@@ -22,6 +22,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-kernels") and extension.module is None:
         raise pytest.UsageError(extension.absence)
+
+
+@pytest.fixture(autouse=True)
+def packs_as_on_one_device(monkeypatch):
+    """The further CPU devices are only for the tests of sharding, which can undo this."""
+    monkeypatch.setattr(layout, "_may_run_in_shards", lambda _: False)
 
 
 @pytest.fixture

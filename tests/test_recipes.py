@@ -101,9 +101,18 @@ def test_smoothing_takes_the_harm_out_of_outliers(run, recipe, tolerance):
     assert relative_error(stack(jk.quantize_blocks(blocks, "int8"), x), expected(blocks, x)) > 0.1
 
 
-def test_smoothing_gives_a_channel_the_same_range_in_both_operands():
+def test_smoothing_gives_a_channel_the_same_usual_size_in_both_operands():
     (block,), x = make_blocks(1), other_tokens()
     qkv = block.quantize("int8", calibration=x).qkv
+    shares = np.abs(exact(x)) / np.abs(exact(x)).max(-1, keepdims=True)
+    of_input = np.cbrt((shares**3).mean((0, 1))) * qkv.input_format.premultiply
+    assert_allclose(of_input, np.sqrt((exact(qkv.weight) ** 2).mean(0)), rtol=0.01)
+
+
+def test_under_a_static_scale_it_gives_the_same_largest_value():
+    (block,), x = make_blocks(1), other_tokens()
+    qkv = block.quantize(jk.Recipe(INT8, INT8, scales="calibrated", smooth=True), calibration=x).qkv
+    assert_allclose(127 * qkv.input_format.scale, np.abs(exact(qkv.weight)).max(), rtol=0.01)
     of_input = np.abs(exact(x)).max((0, 1)) * qkv.input_format.premultiply
     assert_allclose(of_input, np.abs(exact(qkv.weight)).max(0), rtol=0.01)
 
@@ -170,6 +179,9 @@ def test_layers_take_recipes_of_their_own(run):
     assert (len(stacked), stacked.counts) == (4, (1, 2, 1))
     assert_array_equal(exact(stacked[-2].qkv.weight), exact(quantized[2].qkv.weight))
     assert [block.qkv.weight.dtype for block in stacked[::-2]] == [INT8, FP8]
+    assert [len(joined) for joined in (stacked + stacked, blocks[:1] + stacked)] == [8, 5]
+    assert jax.eval_shape(lambda: stacked)[1].qkv.weight.shape == (192, 64)
+    assert jax.tree.map(lambda _: "label", stacked)[2].qkv.bias == "label"
     assert_array_equal(exact(run(stack, stacked, x)), exact(got))
 
 
@@ -184,6 +196,7 @@ def test_layers_take_recipes_of_their_own(run):
         ("int8", (np.ones((1, 2, 64)), np.zeros((1, 2), bool)), "at least one real token"),
         ("int8", np.full((1, 2, 64), np.inf), "NaN or infinity in layer 0"),
         ("int8", np.ones((1, 2, 32)), "the blocks' width"),
+        ("int8", (np.ones((1, 2, 64)), np.ones((1, 2))), "padding_mask must be boolean"),
         ("int8", ["text"], "a batch in calibration must be"),
         ("int8", 3, "calibration must hold"),
     ],

@@ -109,6 +109,19 @@ def test_a_sharded_batch_stays_on_its_devices(axis_type):
     assert_allclose(got, stack(blocks, x, padding_mask=real), atol=2e-5)
 
 
+def test_so_does_one_that_jit_shards(monkeypatch):
+    monkeypatch.undo()
+    blocks, x = jax.device_get(make_blocks(1, dtype=F32)), normal("x", 8, 70, 64).astype(F32)
+    sharding = NamedSharding(Mesh(jax.devices("cpu"), "batch"), PartitionSpec("batch"))
+
+    def f(x, real):
+        return jk.transformer_stack(blocks, x, padding_mask=real, implementation="xla")
+
+    with jax.default_device("cpu"):
+        text = jax.jit(f, in_shardings=sharding).lower(x, x[..., 0] > 0).compile().as_text()
+    assert not re.search("all-gather|all-reduce", text)
+
+
 def test_sequences_do_not_affect_each_other(run):
     blocks, x = jk.quantize_blocks(make_blocks(), "fp8"), tokens()
     wild = x.at[1].multiply(1e4).at[2].set(np.nan)

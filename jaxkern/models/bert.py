@@ -9,7 +9,7 @@ from jaxkern.block import Block
 from jaxkern.models.checkpoint import Checkpoint
 from jaxkern.models.head import Head
 from jaxkern.models.model import Model, first_position
-from jaxkern.models.weights import Config, Weights
+from jaxkern.models.weights import Config, Weights, head_fields
 
 
 class Family(NamedTuple):
@@ -20,6 +20,7 @@ class Family(NamedTuple):
     head: str
     head_dense: str
     head_norm: str
+    head_activation: str | None = None  # By default that of the blocks.
 
     def rename(self, name: str) -> str:
         """To what a bare encoder calls it today."""
@@ -56,28 +57,23 @@ class Family(NamedTuple):
                 dtype=dtype,
             )
 
-        has_head = f"{self.head}.{self.head_dense}.weight" in weights
-        words, decoder = weights.words_and_decoder(
-            (vocabulary, hidden),
-            "embeddings.word_embeddings.weight",
-            f"{self.head}.decoder.weight",
-            tied=config.flag("tie_word_embeddings", True) or not has_head,
-        )
-        head = None
-        if has_head:
+        shape, tied = (vocabulary, hidden), config.flag("tie_word_embeddings", True)
+        names = "embeddings.word_embeddings.weight", f"{self.head}.decoder.weight"
+
+        def head() -> Head:
             bias = f"{self.head}.decoder.bias"
-            head = Head(
-                weight=decoder,
-                bias=weights.array((vocabulary,), bias if bias in weights else f"{self.head}.bias"),
+            return Head(
                 transform=weights.dense((hidden, hidden), f"{self.head}.{self.head_dense}"),
                 norm=weights.norm(hidden, f"{self.head}.{self.head_norm}"),
-                # RoBERTa's head has a GELU whatever its blocks have.
-                activation="gelu_erf" if self.skips_padding_id else activation,
+                weight=weights.decoder(shape, *names, tied),
+                bias=weights.array((vocabulary,), bias if bias in weights else f"{self.head}.bias"),
+                activation=self.head_activation or activation,
                 dtype=dtype,
             )
+
         skipped_id = padding_id if self.skips_padding_id else None
         return Model(
-            words=words,
+            words=weights.words(shape, *names, tied),
             positions=table("position", positions),
             token_types=table("token_type", config.whole("type_vocab_size", 2)),
             embedding_norm=weights.norm(hidden, "embeddings.LayerNorm"),
@@ -85,10 +81,10 @@ class Family(NamedTuple):
                 block(f"encoder.layer.{i}") for i in range(config.whole("num_hidden_layers", 12))
             ],
             tokenizer=checkpoint.tokenizer(positions - first_position(skipped_id), padding_id),
-            head=head,
             skipped_id=skipped_id,
+            **head_fields(head),
         )
 
 
 BERT = Family("bert.", 30522, 0, False, "cls.predictions", "transform.dense", "transform.LayerNorm")
-ROBERTA = Family("roberta.", 50265, 1, True, "lm_head", "dense", "layer_norm")
+ROBERTA = Family("roberta.", 50265, 1, True, "lm_head", "dense", "layer_norm", "gelu_erf")

@@ -7,7 +7,7 @@ from jaxkern.block import Block
 from jaxkern.models.checkpoint import Checkpoint
 from jaxkern.models.head import Head
 from jaxkern.models.model import Model
-from jaxkern.models.weights import Config, Weights
+from jaxkern.models.weights import Config, Weights, head_fields
 
 _OTHER_HEADS = ("score.weight", "classifier.weight", "qa_outputs.weight")
 
@@ -35,22 +35,22 @@ def load(checkpoint: Checkpoint, dtype: np.dtype, param_dtype: np.dtype) -> Mode
             dtype=dtype,
         )
 
-    tied = config.flag("tie_word_embeddings", True)
-    has_head = "lm_head.weight" in weights or (tied and not any(n in weights for n in _OTHER_HEADS))
-    words, decoder = weights.words_and_decoder(
-        (config.whole("vocab_size", 50257), hidden),
-        "wte.weight",
-        "lm_head.weight",
-        tied=tied or not has_head,
-    )
+    shape = (config.whole("vocab_size", 50257), hidden)
+    tables = shape, "wte.weight", "lm_head.weight", config.flag("tie_word_embeddings", True)
+
+    def head() -> Head:
+        if "lm_head.weight" not in weights and any(name in weights for name in _OTHER_HEADS):
+            raise ValueError("the checkpoint has a head for another task")
+        # A few channels of the last state reach hundreds, and would magnify 16-bit rounding.
+        return Head(weights.decoder(*tables), dtype=checks.F32)
+
     return Model(
-        words=words,
+        words=weights.words(*tables),
         positions=weights.array((positions, hidden), "wpe.weight"),
         token_types=None,
         embedding_norm=None,
         blocks=[block(f"h.{i}") for i in range(config.whole("n_layer", 12))],
         tokenizer=checkpoint.tokenizer(positions, config.whole("pad_token_id", 0, least=-1)),
         final_norm=weights.norm(hidden, "ln_f"),
-        # A few channels of the last state reach hundreds, and would magnify 16-bit rounding.
-        head=Head(decoder, dtype=checks.F32) if has_head else None,
+        **head_fields(head),
     )

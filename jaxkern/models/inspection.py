@@ -1,7 +1,7 @@
 """Looking inside a model: what each matmul is given, and where error arises."""
 
 import functools
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -82,13 +82,17 @@ def _values(x: Operand, dense: Dense) -> jax.Array:
     return values if factor is None else values / jnp.broadcast_to(factor, values.shape)
 
 
-@jax.jit
-def _site_errors(x: Operand, dense: Dense, other_x: Operand, other: Dense) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="implementation")
+def _site_errors(
+    x: Operand, dense: Dense, other_x: Operand, other: Dense, implementation: str | None
+) -> jax.Array:
     values = _values(x, dense)
+    # A float32 product has no kernel to insist on.
+    options: Any = {"implementation": None if implementation == "cuda" else implementation}
 
     def product(site: Dense) -> jax.Array:
-        given = quantize(values, site.input_format) if site.input_format else values
-        return cast(jax.Array, linear(given, site.weight, out_format=checks.F32))
+        given = quantize(values, site.input_format, **options) if site.input_format else values
+        return cast(jax.Array, linear(given, site.weight, out_format=checks.F32, **options))
 
     pairs = ((_values(other_x, other), values), (product(other), product(dense)))
     return jnp.stack([codec.relative_error(*pair) for pair in pairs])
@@ -118,7 +122,8 @@ def compare(
     for layer, (block, other) in enumerate(zip(*blocks, strict=True)):
         for site in SITES:
             ours = inputs[layer][site], getattr(block, site)
-            errors = _site_errors(*ours, other_inputs[layer][site], getattr(other, site))
+            theirs = other_inputs[layer][site], getattr(other, site)
+            errors = _site_errors(*ours, *theirs, implementation)
             report.append(SiteError(layer, site, *errors.tolist()))
     report.error = float(codec.relative_error(other_hidden, hidden))
     return report

@@ -55,6 +55,7 @@ class Model:
     final_norm: Norm | None = None
     head: Head | None = None
     skipped_id: int | None = static(default=None)
+    why_no_head: str = static(default="its head is None")
 
     def __call__(
         self,
@@ -82,7 +83,7 @@ class Model:
     ) -> jax.Array:
         """Like a call, through the language-model head: float32 `[batch, length, vocabulary]`."""
         if self.head is None:
-            raise ValueError("this model has no logits: its checkpoint had no language-model head")
+            raise ValueError(f"this model has no language-model head: {self.why_no_head}")
         batch = checked_batch(self, ids, padding_mask, token_types)
         return _run(self, batch, True, implementation)
 

@@ -31,17 +31,19 @@ def _default_recipe(model: Model) -> str:
     return "int8" if card and card.capability < _FIRST_WITH_FLOAT8 else "fp8"
 
 
-def _tokenized(model: Model, texts: Iterator[str]) -> Iterator[tuple[np.ndarray, ...]]:
+def _tokenized(model: Model, texts: Iterator[Any]) -> Iterator[tuple[np.ndarray, ...]]:
     """Batches of like lengths, in few shapes, since each shape is a compile."""
     while some := list(itertools.islice(texts, _TEXTS_AT_ONCE)):
-        ids, real, _ = model.tokenize(some)
-        lengths = real.sum(axis=-1)
+        are_pairs = all(_is_text(item) and not isinstance(item, str) for item in some)
+        columns = zip(*some, strict=True) if are_pairs else [some]
+        batch = model.tokenize(*columns)
+        lengths = batch[1].sum(axis=-1)
         rounded = 2 ** np.ceil(np.log2(np.maximum(lengths, 64))).astype(int)
         widths = np.minimum(rounded, cast(Any, model.tokenizer).max_length)
         for width in np.unique(widths):
             rows, count = np.flatnonzero(widths == width), max(_TOKENS_AT_ONCE // width, 1)
             for chosen in np.split(rows, range(count, len(rows), count)):
-                parts = (x[chosen, :width] for x in (ids, real))
+                parts = (x[chosen, :width] for x in batch)
                 yield tuple(
                     np.pad(x, [(0, count - len(x)), (0, width - x.shape[1])]) for x in parts
                 )
@@ -56,12 +58,17 @@ def _stack_input(model: Model, batch: Batch) -> jax.Array:
     return cast(jax.Array, skip_layer_norm(words, places, **norm)[0])
 
 
+def _is_text(item: Any) -> bool:
+    is_pair = isinstance(item, tuple | list) and len(item) == 2
+    return isinstance(item[0] if is_pair else item, str)
+
+
 def _stack_inputs(model: Model, calibration: Any) -> Iterator[tuple[jax.Array, jax.Array | None]]:
     calibration = [calibration] if isinstance(calibration, str) else calibration
     if isinstance(calibration, Iterable) and not isinstance(calibration, dict):
         items = iter(calibration)
         first = list(itertools.islice(items, 1))
-        if first and isinstance(first[0], str):
+        if first and _is_text(first[0]):
             calibration = _tokenized(model, itertools.chain(first, items))
         elif items is calibration:
             calibration = itertools.chain(first, items)
@@ -91,8 +98,8 @@ def quantize(model: Model, recipe: str | Recipe | None = None, *, calibration: A
     Args:
         recipe: "fp8", "int8", "mixed" or a `Recipe`. By default it is "fp8", or "int8" on a GPU
             without float8, such as the A100.
-        calibration: Texts, or `(ids, padding_mask)` batches, which may also have token types.
-            "mixed" needs it, "int8" is more accurate with it, and "fp8" has no use for it.
+        calibration: Texts, pairs of texts, or `(ids, padding_mask)` batches, which may also have
+            token types. "mixed" needs it, "int8" is more accurate with it, and "fp8" ignores it.
     """
     require_model("model", model)
     if not isinstance(model.words, jax.Array | np.ndarray):

@@ -11,9 +11,11 @@ from jaxkern import checks
 from jaxkern.block import Dense, Norm
 from jaxkern.checks import Shape
 from jaxkern.models.checkpoint import Checkpoint
+from jaxkern.models.head import Head
 
 _ACTIVATIONS = {
     "gelu": "gelu_erf",
+    "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
@@ -64,7 +66,7 @@ class Weights:
     def __init__(
         self, checkpoint: Checkpoint, dtype: np.dtype, rename: Callable[[str], str]
     ) -> None:
-        self._folder, self._dtype = checkpoint.folder, dtype
+        self._dtype = dtype
         self._tensors = {rename(name): tensor for name, tensor in checkpoint.tensors().items()}
 
     def __contains__(self, name: str) -> bool:
@@ -72,7 +74,7 @@ class Weights:
 
     def _on_host(self, name: str, shape: Shape) -> np.ndarray:
         if name not in self:
-            raise ValueError(f"the checkpoint in {self._folder} has no tensor {name}")
+            raise ValueError(f"the checkpoint has no tensor {name}")
         checks.shape(name, self._tensors[name].shape, shape, "from config.json")
         checks.dtype(name, self._tensors[name].dtype, (*checks.FLOATS, np.dtype(np.float64)))
         return self._tensors[name].astype(self._dtype)
@@ -93,12 +95,23 @@ class Weights:
     def norm(self, width: int, name: str) -> Norm:
         return Norm(self.array((width,), f"{name}.weight"), self.array((width,), f"{name}.bias"))
 
-    def words_and_decoder(
-        self, shape: Shape, words: str, decoder: str, tied: bool
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """The second is None if it is the first. A file may leave out either of two tied ones."""
-        stored = [name for name in (words, decoder) if name in self or not tied] or [words]
-        tensors = [self._tensors.get(name, ()) for name in stored]
-        if tied and np.array_equal(tensors[0], tensors[-1], equal_nan=True):
-            return self.array(shape, stored[0]), None
-        return self.array(shape, words), self.array(shape, decoder)
+    def words(self, shape: Shape, words: str, decoder: str, tied: bool) -> jax.Array:
+        """A file may leave out either of two tied tensors."""
+        return self.array(
+            shape, decoder if tied and words not in self and decoder in self else words
+        )
+
+    def decoder(self, shape: Shape, words: str, decoder: str, tied: bool) -> jax.Array | None:
+        """None if it is the word table."""
+        stored = [self._tensors[name] for name in (words, decoder) if name in self]
+        if tied and (len(stored) < 2 or np.array_equal(stored[0], stored[1], equal_nan=True)):
+            return None
+        return self.array(shape, decoder)
+
+
+def head_fields(read: Callable[[], Head]) -> dict[str, Any]:
+    """Those of a `Model`. Without a whole head it still gives hidden states."""
+    try:
+        return {"head": read()}
+    except ValueError as error:
+        return {"why_no_head": str(error)}

@@ -45,8 +45,8 @@ class Packing:
         tokens: `[batch * length]`: each row's token in the flattened batch, or -1 from `count` on.
         count: A scalar, for the `lengths` of the norms, the matmuls and `quantize`.
         starts, lengths: `[batch]`: each sequence's first row, and how many rows it has.
-        tiles: `[batch + 2]`: the rows in tiles of whole sequences, each of which is one sequence
-            or up to 128 rows. It has their number, each one's first row, and then `count`.
+        tiles: `[batch + 2]`: the rows in tiles of whole sequences, each of up to
+            `max(length, 128)` rows. It has their number, each one's first row, and then `count`.
     """
 
     places: jax.Array

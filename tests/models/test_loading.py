@@ -55,9 +55,19 @@ def test_a_decoder_of_its_own_is_used(tmp_path, tied):
     assert_allclose(logits, -tiny.recorded("gpt2", "logits"), atol=2e-5)
 
 
-def test_an_untied_decoder_is_never_made_up(tmp_path):
-    with pytest.raises(ValueError, match=r"no tensor cls\.predictions\.decoder\.weight"):
-        jk.models.load(tiny.write(tmp_path, tie_word_embeddings=False))
+@pytest.mark.parametrize(
+    ("config", "bias", "message"),
+    [
+        ({"tie_word_embeddings": False}, np.zeros(12), "no tensor cls.predictions.decoder.weight"),
+        ({}, np.zeros(11), "cls.predictions.bias must have shape"),
+    ],
+)
+def test_a_damaged_head_is_never_made_up_and_leaves_the_encoder(tmp_path, config, bias, message):
+    weights = tiny.tensors() | {"cls.predictions.bias": bias}
+    model = jk.models.load(tiny.write(tmp_path, weights=weights, **config), dtype=F32)
+    assert_allclose(model(IDS, REAL, TYPES), tiny.recorded("bert"), atol=2e-5)
+    with pytest.raises(ValueError, match=message):
+        model.logits(IDS)
 
 
 @pytest.mark.parametrize(("architecture", "extra"), [("bert", "pooler"), ("gpt2", "score.weight")])

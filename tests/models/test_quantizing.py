@@ -59,6 +59,13 @@ def test_texts_calibrate_as_their_tokens_do(tmp_path, architecture):
     assert_allclose(*one)
 
 
+def test_pairs_calibrate_with_their_token_types(tmp_path):
+    model = jk.models.load(tiny.write(tmp_path), dtype=F32)
+    forms = list(zip(TEXTS, TEXTS[::-1], strict=True)), model.tokenize(TEXTS, TEXTS[::-1])
+    got, expected = (factors(jk.models.quantize(model, "int8", calibration=c)) for c in forms)
+    assert_allclose(got, expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("calibration", "message"),
     [
@@ -67,6 +74,9 @@ def test_texts_calibrate_as_their_tokens_do(tmp_path, architecture):
         ([IDS, IDS], "values other than 0 and 1"),
         ({"input_ids": IDS}, "calibration must hold"),
         (["a cat", None], "hold strings"),
+        ([("a", "cat"), "at"], "hold strings"),
+        ((IDS, REAL.astype(F32)), "padding_mask must be boolean"),
+        ([[2, 5], [2, 5, 3]], "a batch in calibration must be"),
         ((IDS + 5, REAL), "ids must be from 0 to 11"),
     ],
 )
