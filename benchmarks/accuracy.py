@@ -112,7 +112,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("text", type=Path, help="UTF-8, a passage a line")
     parser.add_argument("models", nargs="+", help="checkpoints' names or folders")
-    parser.add_argument("--scored", type=positive, default=128, help="passages to score (128)")
+    parser.add_argument("--scored", type=positive, default=256, help="passages to score (256)")
     parser.add_argument(
         "--calibration", type=positive, default=32, help="other passages to calibrate on (32)"
     )

@@ -26,7 +26,7 @@ def _terms(norm: Norm) -> tuple[jax.Array, jax.Array]:
     return reach, jnp.zeros_like(reach) if norm.beta is None else codec.decode(norm.beta)
 
 
-def _of_norm(norm: Norm) -> jax.Array:
+def of_norm(norm: Norm) -> jax.Array:
     reach, beta = _terms(norm)
     return jnp.abs(reach) + jnp.abs(beta)
 
@@ -40,19 +40,25 @@ def _of_dense(dense: Dense, norm: Norm) -> jax.Array:
     return jnp.linalg.norm(weight * reach, axis=-1) + jnp.abs(centre)
 
 
+def norms_before(block: Block, input_norm: Norm | None) -> dict[str, Norm]:
+    """For the sites that read a norm's result. `input_norm` is the one before the block, if any."""
+    norms = (
+        (input_norm, block.attention_norm)
+        if block.post_norm
+        else (block.attention_norm, block.mlp_norm)
+    )
+    return {site: norm for site, norm in zip(("qkv", "mlp_in"), norms, strict=True) if norm}
+
+
 @jax.jit
 def proven_ranges(block: Block, input_norm: Norm | None) -> Ranges:
-    """For the sites where they can be proven.
-
-    `input_norm` is the norm whose result enters the block, if there is one.
-    """
-    before_attention = input_norm if block.post_norm else block.attention_norm
-    before_mlp = block.attention_norm if block.post_norm else block.mlp_norm
+    """For the sites where they can be proven."""
+    norms = norms_before(block, input_norm)
+    channels = {site: of_norm(norm) for site, norm in norms.items()}
     # No activation makes a value larger, and attention's result is an average of V.
-    channels = {"mlp_in": _of_norm(before_mlp), "mlp_out": _of_dense(block.mlp_in, before_mlp)}
-    if before_attention is not None:
-        channels["qkv"] = _of_norm(before_attention)
-        channels["attention_out"] = jnp.split(_of_dense(block.qkv, before_attention), 3)[2]
+    channels["mlp_out"] = _of_dense(block.mlp_in, norms["mlp_in"])
+    if "qkv" in norms:
+        channels["attention_out"] = jnp.split(_of_dense(block.qkv, norms["qkv"]), 3)[2]
     # Only a post-norm block's residual stream is the result of a norm.
     normed = channels.keys() if block.post_norm else ()
     skips = {site: channels[reader] for site, reader in READERS.items() if reader in normed}

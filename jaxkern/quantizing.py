@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern import bounds, codec
+from jaxkern import bounds, checks, codec
 from jaxkern.block import SITES, Block, Dense, Norm
 from jaxkern.bounds import Ranges
 from jaxkern.calibration import Statistics, measure
@@ -16,6 +16,7 @@ from jaxkern.formats import Format
 from jaxkern.ops.quantize import quantize
 from jaxkern.qarray import QArray
 from jaxkern.recipes import READERS, Recipe, as_recipe
+from jaxkern.scale_search import best_format
 from jaxkern.stacked import as_blocks
 
 # No channel counts as smaller than this share of the mean. One that the calibration data left
@@ -46,7 +47,20 @@ def _smoothed(
     return weight / premultiply[None], premultiply
 
 
-def _with_quantized_weights(block: Block, recipe: Recipe, seen: Statistics) -> Block:
+def _importance(block: Block, site: str, input_norm: Norm | None, fmt: Format | None) -> jax.Array:
+    """How much an error in each column of a site's weight is likely to matter."""
+    sizes = jnp.ones(getattr(block, site).weight.shape[1], jnp.float32)
+    if norm := bounds.norms_before(block, input_norm).get(site):
+        # A channel with a large gamma tends to be large before the norm too.
+        sizes = jnp.square(bounds.of_norm(norm))
+    if fmt and fmt.premultiply is not None:
+        sizes *= fmt.premultiply
+    return jnp.square(sizes / sizes.max())
+
+
+def _with_quantized_weights(
+    block: Block, recipe: Recipe, seen: Statistics, input_norm: Norm | None
+) -> Block:
     """Its activations have their formats, but not yet their static scales."""
     sites: dict[str, Any] = {}
     for site in SITES:
@@ -58,6 +72,9 @@ def _with_quantized_weights(block: Block, recipe: Recipe, seen: Statistics) -> B
             weight, premultiply = _smoothed(weight, *sizes, is_measured)
             input_format = dataclasses.replace(input_format, premultiply=premultiply)
         fmt = recipe.format_at("weights", site)
+        by_channel = fmt and fmt.dtype == checks.FP8 and fmt.scale is None and not fmt.group_size
+        if by_channel and recipe.at("scales", site) == "bound":
+            fmt = best_format(weight, _importance(block, site, input_norm, input_format))
         sites[site] = Dense(
             quantize(weight, fmt) if fmt else jnp.asarray(weight, block.dtype),  # type: ignore[arg-type]
             dense.bias,
@@ -139,7 +156,7 @@ def quantize_blocks(
     quantized = []
     for block, of_layer, seen in zip(blocks, recipes, measured, strict=True):
         # Weights come first, because a bound holds only for the weights that it was proven from.
-        block = _with_quantized_weights(block, of_layer, seen)
+        block = _with_quantized_weights(block, of_layer, seen, input_norm)
         quantized.append(_with_static_scales(block, of_layer, seen.largest, input_norm))
         input_norm = block.mlp_norm if block.post_norm else None
     return quantized

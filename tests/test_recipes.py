@@ -25,6 +25,22 @@ def test_fp8_measures_a_scale_only_where_nothing_bounds_the_input():
     assert first.fast_accumulation and first.qkv.weight.dtype == FP8
 
 
+def test_fp8_weights_get_scales_that_spare_the_channels_with_a_large_gamma():
+    (block,) = make_blocks(1, post_norm=False)
+    norm = dataclasses.replace(block.mlp_norm, gamma=block.mlp_norm.gamma.at[3].set(8))
+    mlp_out = dataclasses.replace(block.mlp_out, weight=block.mlp_out.weight.at[0].set(0))
+    block = dataclasses.replace(block, mlp_norm=norm, mlp_out=mlp_out)
+
+    def gain(site, columns):
+        weight = getattr(block, site).weight
+        ours, plain = getattr(block.quantize("fp8"), site).weight, jk.quantize(weight, FP8)
+        assert (ours.scale >= plain.scale * 0.999).all() and (ours.scale < 2 * plain.scale).all()
+        errors = [relative_error(exact(q)[:, columns], weight[:, columns]) for q in (ours, plain)]
+        return errors[0] / errors[1]
+
+    assert gain("mlp_out", slice(None)) < 0.9 and gain("mlp_in", 3) < 0.3
+
+
 def test_int8_measures_every_scale():
     block = make_blocks(1)[0].quantize("int8")
     assert static_sites(block) == []
