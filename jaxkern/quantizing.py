@@ -30,8 +30,8 @@ def _smoothed(
 ) -> tuple[jax.Array, jax.Array]:
     """The weight and the input's `premultiply` that give each channel the same size in both.
 
-    A static scale has to span a channel's largest value. A measured one follows each token, so
-    what counts is a channel's usual share of that, and how much of its error the weight passes on.
+    A static scale has to span a channel's largest value. A measured one follows each token, so a
+    channel's usual size counts too. That alone would neglect the few tokens that all attend to.
     """
 
     def floored(sizes: jax.Array) -> jax.Array:
@@ -39,11 +39,10 @@ def _smoothed(
         return jnp.maximum(sizes, jnp.where(least > 0, least, 1))
 
     weight = codec.decode(weight)
+    premultiply = jnp.sqrt(floored(jnp.abs(weight).max(axis=0)) / floored(largest))
     if is_measured:
-        of_input, of_weight = jnp.cbrt(shares), jnp.sqrt(jnp.square(weight).mean(axis=0))
-    else:
-        of_input, of_weight = largest, jnp.abs(weight).max(axis=0)
-    premultiply = jnp.sqrt(floored(of_weight) / floored(of_input))
+        usual = floored(jnp.sqrt(jnp.square(weight).mean(axis=0))) / floored(jnp.cbrt(shares))
+        premultiply = jnp.sqrt(premultiply * jnp.sqrt(usual))
     return weight / premultiply[None], premultiply
 
 

@@ -117,12 +117,13 @@ def test_smoothing_takes_the_harm_out_of_outliers(run, recipe, tolerance):
     assert relative_error(stack(jk.quantize_blocks(blocks, "int8"), x), expected(blocks, x)) > 0.1
 
 
-def test_smoothing_gives_a_channel_the_same_usual_size_in_both_operands():
+def test_smoothing_gives_a_channel_the_same_size_in_both_operands():
     (block,), x = make_blocks(1), other_tokens()
     qkv = block.quantize("int8", calibration=x).qkv
-    shares = np.abs(exact(x)) / np.abs(exact(x)).max(-1, keepdims=True)
-    of_input = np.cbrt((shares**3).mean((0, 1))) * qkv.input_format.premultiply
-    assert_allclose(of_input, np.sqrt((exact(qkv.weight) ** 2).mean(0)), rtol=0.01)
+    values, weight = np.abs(exact(x)).reshape(-1, 64), np.abs(exact(qkv.weight))
+    usual = np.cbrt(((values / values.max(-1, keepdims=True)) ** 3).mean(0))
+    of_input = np.sqrt(usual * values.max(0)) * qkv.input_format.premultiply
+    assert_allclose(of_input, np.sqrt(np.sqrt((weight**2).mean(0)) * weight.max(0)), rtol=0.01)
 
 
 def test_under_a_static_scale_it_gives_the_same_largest_value():
