@@ -61,8 +61,9 @@ def _shapes(*_: Any, launch: Launch) -> list[Any]:
     return [jax.core.ShapedArray(result.shape, result.dtype) for result in launch.shapes]
 
 
-# It is bound only while an op is lowered, so it needs no further rules.
+# An op binds it while it is lowered, after all transformations.
 launch_p = Primitive("jaxkern_launch")
 launch_p.multiple_results = True
+launch_p.def_impl(_custom_call)
 launch_p.def_abstract_eval(_shapes)
 mlir.register_lowering(launch_p, mlir.lower_fun(_custom_call))

@@ -16,10 +16,11 @@ from jaxkern.ops.packing import Packing, pack_tokens
 _FEWEST_PACKED = 512  # With fewer tokens, a matmul's time hardly depends on their number.
 
 
-def _may_run_in_shards(implementation: str | None) -> bool:
+def _may_fall_back_in_shards(implementation: str | None) -> bool:
     """`in_shardings` do not show while tracing. A kernel's inputs are gathered anyway."""
-    falls_back = implementation == "xla" or (not implementation and not dispatch.local_card())
-    return falls_back and jax.device_count() > 1
+    if implementation is None:
+        return not dispatch.local_card() and jax.device_count() > 1
+    return implementation == "xla"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Layout:
             return self
         if not isinstance(count, int) or count < _FEWEST_PACKED:
             return self
-        if any(map(is_on_mesh, (x, real))) or _may_run_in_shards(implementation):
+        if any(map(is_on_mesh, (x, real))) or _may_fall_back_in_shards(implementation):
             return self  # Packing would move tokens between devices.
         packing = pack_tokens(real.reshape(-1, self.tokens[-1]), implementation=implementation)
         return Layout(self.tokens, lengths=packing.count, packing=packing)
