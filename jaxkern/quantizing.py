@@ -72,7 +72,8 @@ def _with_quantized_weights(
             input_format = dataclasses.replace(input_format, premultiply=premultiply)
         fmt = recipe.format_at("weights", site)
         by_channel = fmt and fmt.dtype == checks.FP8 and fmt.scale is None and not fmt.group_size
-        if by_channel and recipe.at("scales", site) == "bound":
+        # In a pre-norm model, the smaller error of the weights did not reach the predictions.
+        if by_channel and block.post_norm and recipe.at("scales", site) == "bound":
             fmt = best_format(weight, _importance(block, site, input_norm, input_format))
         sites[site] = Dense(
             quantize(weight, fmt) if fmt else jnp.asarray(weight, block.dtype),  # type: ignore[arg-type]

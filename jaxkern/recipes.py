@@ -22,8 +22,8 @@ class Recipe:
         activations: Likewise, for each matmul's input.
         scales: Where an activation's scale comes from, unless its format has a static one. "token"
             measures it as the model runs. "bound" proves one from the weights wherever that is
-            possible, and gives a float8 weight the scales with the least error. "calibrated" takes
-            the largest value in the calibration data.
+            possible, and gives a post-norm block's float8 weight the scales with the least error.
+            "calibrated" takes the largest value in the calibration data.
         smooth: Whether a quantized activation's large channels hand half of their size, on a log
             scale, to the weight. It needs calibration.
         residual: The format of the residual stream. Its scales come from where those of "qkv" do

@@ -26,10 +26,10 @@ def test_fp8_measures_a_scale_only_where_nothing_bounds_the_input():
 
 
 def test_fp8_weights_get_scales_that_spare_the_channels_with_a_large_gamma():
-    (block,) = make_blocks(1, post_norm=False)
-    norm = dataclasses.replace(block.mlp_norm, gamma=block.mlp_norm.gamma.at[3].set(8))
+    (block,) = make_blocks(1)
+    norm = dataclasses.replace(block.attention_norm, gamma=block.attention_norm.gamma.at[3].set(8))
     mlp_out = dataclasses.replace(block.mlp_out, weight=block.mlp_out.weight.at[0].set(0))
-    block = dataclasses.replace(block, mlp_norm=norm, mlp_out=mlp_out)
+    block = dataclasses.replace(block, attention_norm=norm, mlp_out=mlp_out)
 
     def gain(site, columns):
         weight = getattr(block, site).weight
