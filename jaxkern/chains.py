@@ -23,8 +23,8 @@ def chain(f: Callable[P, R]) -> Callable[P, R]:
     """Returns `f`, with less time between its kernels under `jit`. The results are the same.
 
     On Hopper a kernel then sets itself up and fetches its weights while the one before it ends.
-    That saves a few µs for each, wherever no operation of XLA's comes between them. The ops must be
-    in `f` itself, and not in a `jit` or a loop within it. It saves nothing on a mesh, under
+    That saves about 1 µs for each, wherever no operation of XLA's comes between them. The ops must
+    be in `f` itself, and not in a `jit` or a loop within it. It saves nothing on a mesh, under
     differentiation, or under `vmap`, where every result counts as mapped.
 
     Args:

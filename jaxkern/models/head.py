@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxkern import checks
 from jaxkern.block import Dense, Norm
-from jaxkern.ops.linear import linear
+from jaxkern.ops.linear import implementation_for, linear
 from jaxkern.ops.norm import layer_norm
 from jaxkern.pytree import node, static
 
@@ -37,11 +37,9 @@ class Head:
         lengths: jax.Array | None,
         implementation: str | None,
     ) -> jax.Array:
-        # A float32 matmul has no kernel to insist on.
-        insists = implementation == "cuda" and self.dtype == checks.F32
         common: dict[str, Any] = {
             "lengths": lengths,
-            "implementation": None if insists else implementation,
+            "implementation": implementation_for(self.dtype, implementation),
         }
         if self.transform:
             weight = cast(jax.Array, self.transform.weight).astype(self.dtype)

@@ -11,7 +11,7 @@ from jaxkern import checks, codec, table
 from jaxkern.block import SITES, Dense
 from jaxkern.forward import Forward
 from jaxkern.models.model import Batch, Model, checked_batch, last_state, require_model
-from jaxkern.ops.linear import linear
+from jaxkern.ops.linear import implementation_for, linear
 from jaxkern.ops.quantize import quantize
 from jaxkern.qarray import Operand, QArray
 
@@ -87,8 +87,7 @@ def _site_errors(
     x: Operand, dense: Dense, other_x: Operand, other: Dense, implementation: str | None
 ) -> jax.Array:
     values = _values(x, dense)
-    # A float32 product has no kernel to insist on.
-    options: Any = {"implementation": None if implementation == "cuda" else implementation}
+    options: Any = {"implementation": implementation_for(values.dtype, implementation)}
 
     def product(site: Dense) -> jax.Array:
         given = quantize(values, site.input_format, **options) if site.input_format else values

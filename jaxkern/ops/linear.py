@@ -145,6 +145,11 @@ class Linear(Op):
         return {"out": finish_format(rows.pad_last(written, -extra), self.out, self.lengths, card)}
 
 
+def implementation_for(dtype: Any, implementation: str | None) -> str | None:
+    """For a matmul within a larger call. In float32 it is XLA's, even if "cuda" was asked for."""
+    return None if implementation == "cuda" and dtype == checks.F32 else implementation
+
+
 def checked_linear(
     x: Any,
     weight: Any,

@@ -13,7 +13,7 @@ from jaxkern.dispatch import Card
 from jaxkern.ops import attention_plan, rows
 from jaxkern.ops.attention_core import AttentionOp, softmax_scale
 from jaxkern.ops.attention_plan import Problem
-from jaxkern.ops.linear import Linear
+from jaxkern.ops.linear import Linear, implementation_for
 from jaxkern.ops.packing import Packing, checked_packing
 from jaxkern.ops.quantize import tile_format
 from jaxkern.ops.visibility import require_all_dimensions, visibility
@@ -96,8 +96,7 @@ class MultiheadAttention(AttentionOp):
 
     def split(self, implementation: str | None) -> Outputs:
         # A float32 projection is a library matmul, as it is in Paddle's op.
-        from_library = implementation == "cuda" and self.x.dtype == checks.F32
-        product = self.linear().bind(None if from_library else implementation)["out"]
+        product = self.linear().bind(implementation_for(self.x.dtype, implementation))["out"]
         return self.attention(product).bind(implementation)
 
     def obstacle(self, card: Card) -> str | None:
