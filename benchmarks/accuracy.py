@@ -1,7 +1,7 @@
 """Measures each recipe against the float32 model, on your text.
 
 A masked language model gives the KL divergence at masked tokens, a causal one its perplexity, and
-an encoder without a head the cosine of its mean-pooled embeddings.
+any other encoder the cosine of its mean-pooled embeddings.
 """
 
 import argparse
@@ -17,9 +17,9 @@ import numpy as np
 
 import jaxkern as jk
 from jaxkern import table
-from jaxkern.demo import encoders
 from jaxkern.demo.passages import positive, read_passages
 from jaxkern.models import Model
+from jaxkern.models.model import in_dtype
 
 _LENGTH, _BATCH, _MASKED_SHARE = 128, 16, 0.15
 
@@ -65,6 +65,8 @@ def _token_figures(logits: jax.Array, truth: jax.Array, ids: jax.Array) -> jax.A
 
 
 def report(model: Model, scored: Sequence[str], calibration: Sequence[str]) -> str:
+    if model.head and model.head.labels:
+        model = dataclasses.replace(model, head=None)
     if model.tokenizer and model.tokenizer.max_length > _LENGTH:
         shorter = dataclasses.replace(model.tokenizer, max_length=_LENGTH)
         model = dataclasses.replace(model, tokenizer=shorter)
@@ -80,7 +82,7 @@ def report(model: Model, scored: Sequence[str], calibration: Sequence[str]) -> s
         f = Model.logits if model.head else embed
         return f(model, ids[rows], real[rows], implementation=implementation)
 
-    exact = encoders.in_dtype(model, jnp.float32)
+    exact = in_dtype(model, jnp.float32)
     variants = [("float32", exact, "xla"), *precisions(model, calibration)]
     figures = {name: [] for name, *_ in variants}
     for start in range(0, len(ids), _BATCH):

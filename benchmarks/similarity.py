@@ -1,4 +1,4 @@
-"""Scores sentence embeddings in each precision against rated pairs, such as STS-B's."""
+"""Scores embeddings or a cross-encoder in each precision against rated pairs, such as STS-B's."""
 
 import argparse
 import csv
@@ -11,10 +11,12 @@ import numpy as np
 from scipy.stats import spearmanr
 
 import jaxkern as jk
-from benchmarks.accuracy import embed, precisions
+from benchmarks.accuracy import precisions
 from jaxkern import table
 from jaxkern.demo import encoders
 from jaxkern.demo.passages import read_passages
+from jaxkern.models import Model, SequenceHead
+from jaxkern.models.model import in_dtype
 
 
 def read_pairs(path: Path) -> tuple[list[str], np.ndarray]:
@@ -42,6 +44,27 @@ def read_pairs(path: Path) -> tuple[list[str], np.ndarray]:
     return sentences, np.array(scores)
 
 
+def report(model: Model, sentences: list[str], ratings: np.ndarray, calibration: list[str]) -> str:
+    ranks_pairs = isinstance(model.head, SequenceHead) and len(model.head.labels) == 1
+    pairs = list(zip(sentences[::2], sentences[1::2], strict=True))
+    rows, results = [], []
+    exact = ("float32", in_dtype(model, jnp.float32), "xla")
+    for name, variant, implementation in (exact, *precisions(model, calibration)):
+        if ranks_pairs:
+            results.append(scores := jk.models.score(variant, pairs, implementation=implementation))
+            agreement = spearmanr(scores, results[0]).statistic
+        else:
+            vectors = jk.models.embed(variant, sentences, implementation=implementation)
+            results.append(vectors := vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
+            scores = (vectors[::2] * vectors[1::2]).sum(axis=-1)
+            agreement = (vectors * results[0]).sum(axis=-1).mean()
+        steps = jk.explain(variant, *model.tokenize(sentences), implementation=implementation)
+        spearman = 100 * spearmanr(scores, ratings).statistic
+        rows.append((name, encoders.kernel_count(steps), f"{spearman:.2f}", f"{agreement:.4f}"))
+    last = "Spearman with float32" if ranks_pairs else "cosine to float32"
+    return table.as_text(("", "ops as kernels", "Spearman x 100", last), rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.similarity", description=__doc__)
     parser.add_argument("model", help="an encoder's name or folder")
@@ -62,21 +85,8 @@ def main() -> None:
     except (OSError, ValueError, csv.Error) as error:
         parser.error(f"{arguments.pairs}: {error}")
 
-    model = jk.models.load(arguments.model)
-    ids, real, _ = model.tokenize(sentences)
-    exact = ("float32", encoders.in_dtype(model, jnp.float32), "xla")
-    rows, vectors = [], {}
-    for name, variant, implementation in (exact, *precisions(model, calibration)):
-        with jax.default_matmul_precision("float32"):
-            batches = (slice(start, start + 500) for start in range(0, len(ids), 500))
-            parts = [embed(variant, ids[b], real[b], implementation) for b in batches]
-        vectors[name] = np.concatenate(parts)
-        spearman = spearmanr((vectors[name][::2] * vectors[name][1::2]).sum(axis=-1), scores)
-        cosine = (vectors[name] * vectors["float32"]).sum(axis=-1).mean()
-        kernels = encoders.kernel_count(jk.explain(embed, variant, ids, real, implementation))
-        rows.append((name, kernels, f"{100 * spearman.statistic:.2f}", f"{cosine:.4f}"))
     print(f"{jax.devices()[0].device_kind}, {len(scores)} pairs")
-    print(table.as_text(("", "ops as kernels", "Spearman x 100", "cosine to float32"), rows))
+    print(report(jk.models.load(arguments.model), sentences, scores, calibration))
 
 
 if __name__ == "__main__":

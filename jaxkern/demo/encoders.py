@@ -1,6 +1,5 @@
 """One encoder in each precision, measured beside plain JAX."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from jaxkern.block import Block, Norm
 from jaxkern.demo import measure, plain
 from jaxkern.explanation import Explanation, explain
 from jaxkern.models import Model
+from jaxkern.models.model import in_dtype
 
 
 class Measurement(NamedTuple):
@@ -30,14 +30,6 @@ def generated(layers: int, hidden: int, heads: int, vocabulary: int = 30522) -> 
     words, positions, token_types = jnp.split(tables, [vocabulary, vocabulary + 512])
     blocks = [Block.init(k, hidden, heads, 4 * hidden, epsilon=1e-12) for k in block_keys]
     return Model(words, positions, token_types, Norm(jnp.ones(hidden), jnp.zeros(hidden)), blocks)
-
-
-def in_dtype(model: Model, dtype: jax.typing.DTypeLike) -> Model:
-    blocks = [dataclasses.replace(block, dtype=dtype) for block in model.blocks]
-    head = model.head and dataclasses.replace(
-        model.head, dtype=jnp.promote_types(dtype, model.head.dtype)
-    )
-    return dataclasses.replace(model, blocks=blocks, head=head)
 
 
 @jax.jit

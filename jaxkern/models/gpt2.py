@@ -7,17 +7,19 @@ from jaxkern.block import Block
 from jaxkern.models.checkpoint import Checkpoint
 from jaxkern.models.head import Head
 from jaxkern.models.model import Model
-from jaxkern.models.weights import Config, Weights, head_fields
+from jaxkern.models.pooling import Pooling
+from jaxkern.models.tasks import Mapped
+from jaxkern.models.weights import Weights
 
-_OTHER_HEADS = ("score.weight", "classifier.weight", "qa_outputs.weight")
 
-
-def load(checkpoint: Checkpoint, dtype: np.dtype, param_dtype: np.dtype) -> Model:
-    config = Config(checkpoint)
+def load(checkpoint: Checkpoint, dtype: np.dtype, param_dtype: np.dtype) -> Mapped:
+    config = checkpoint.config
     config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     hidden, positions = config.whole("n_embd", 768), config.whole("n_positions", 1024)
     mlp = config.whole("n_inner", 4 * hidden)
-    weights = Weights(checkpoint, param_dtype, lambda name: name.removeprefix("transformer."))
+    weights = Weights(
+        checkpoint.folder, param_dtype, lambda name: name.removeprefix("transformer.")
+    )
 
     def block(layer: str) -> Block:
         return Block(
@@ -38,19 +40,23 @@ def load(checkpoint: Checkpoint, dtype: np.dtype, param_dtype: np.dtype) -> Mode
     shape = (config.whole("vocab_size", 50257), hidden)
     tables = shape, "wte.weight", "lm_head.weight", config.flag("tie_word_embeddings", True)
 
-    def head() -> Head:
-        if "lm_head.weight" not in weights and any(name in weights for name in _OTHER_HEADS):
-            raise ValueError("the checkpoint has a head for another task")
+    def language_head() -> Head:
         # A few channels of the last state reach hundreds, and would magnify 16-bit rounding.
         return Head(weights.decoder(*tables), dtype=checks.F32)
 
-    return Model(
+    def sequence_pooling() -> Pooling:
+        return Pooling((weights.projection(hidden, "score", has_bias=False),), ("lasttoken",))
+
+    model = Model(
         words=weights.words(*tables),
         positions=weights.array((positions, hidden), "wpe.weight"),
         token_types=None,
         embedding_norm=None,
         blocks=[block(f"h.{i}") for i in range(config.whole("n_layer", 12))],
-        tokenizer=checkpoint.tokenizer(positions, config.whole("pad_token_id", 0, least=-1)),
         final_norm=weights.norm(hidden, "ln_f"),
-        **head_fields(head),
+    )
+    padding_id = config.whole("pad_token_id", 0, least=-1)
+    heads = "lm_head.weight" in weights, language_head, sequence_pooling
+    return Mapped(
+        model, weights, padding_id, *heads, padding_id if "pad_token_id" in config else None
     )

@@ -1,4 +1,4 @@
-"""The language-model head."""
+"""The heads, from the last hidden state to logits. They are never quantized."""
 
 from typing import Any, cast
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxkern import checks
 from jaxkern.block import Dense, Norm
+from jaxkern.models.pooling import Pooling
 from jaxkern.ops.linear import implementation_for, linear
 from jaxkern.ops.norm import layer_norm
 from jaxkern.pytree import node, static
@@ -14,12 +15,13 @@ from jaxkern.pytree import node, static
 
 @node
 class Head:
-    """From the last hidden state to logits. It is never quantized.
+    """Gives logits for each token: over the vocabulary, or over labels.
 
     Attributes:
-        weight: `[vocabulary, hidden]`, or None if that is the model's word table.
+        weight: `[outputs, hidden]`, or None if that is the model's word table.
         transform, activation, norm: What BERT applies first.
         dtype: The dtype to compute in. The logits are float32.
+        labels: A name for each output, or none for a language model.
     """
 
     weight: jax.Array | None = None
@@ -28,6 +30,7 @@ class Head:
     norm: Norm | None = None
     activation: str | None = static(default=None)
     dtype: Any = static(default=jnp.bfloat16)
+    labels: tuple[str, ...] = static(default=())
 
     def __call__(
         self,
@@ -48,3 +51,27 @@ class Head:
             x = layer_norm(x, self.norm.gamma, self.norm.beta, epsilon=epsilon, **common)
         weight = (words if self.weight is None else self.weight).astype(self.dtype)
         return cast(jax.Array, linear(x, weight, self.bias, out_format=checks.F32, **common))
+
+
+@node
+class SequenceHead:
+    """Gives logits for each sequence, in float32.
+
+    Attributes:
+        pooling: Its stages end in the logits.
+        labels: A name for each logit.
+        activation: What `score` applies to the logits.
+        ignored_id: GPT-2's padding id, which its head passes over whatever the mask says.
+    """
+
+    pooling: Pooling
+    labels: tuple[str, ...] = static(default=())
+    activation: str | None = static(default=None)
+    ignored_id: int | None = static(default=None)
+
+    def __call__(self, x: jax.Array, ids: jax.Array, real: jax.Array | None) -> jax.Array:
+        counted = jnp.ones(ids.shape, bool) if real is None else real
+        if self.ignored_id is not None:
+            others = counted & (ids != self.ignored_id)
+            counted = jnp.where(others.any(axis=-1, keepdims=True), others, counted)
+        return self.pooling(x, counted)

@@ -1,5 +1,6 @@
 """A whole model: embeddings, a stack of blocks, and perhaps a head."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,15 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern import checks
 from jaxkern.block import Block, Norm
 from jaxkern.chains import chain
 from jaxkern.forward import Forward
 from jaxkern.layout import Layout
-from jaxkern.models.head import Head
-from jaxkern.models.tokenizer import Tokenizer
+from jaxkern.models.head import Head, SequenceHead
+from jaxkern.models.pooling import Pooling
+from jaxkern.models.tokenizer import Tokenizer, Tokens, as_texts
 from jaxkern.ops.embedding import embedding_lookup
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand
@@ -44,6 +46,8 @@ class Model:
         words, positions, token_types: The tables, each `[rows, hidden]`.
         embedding_norm, final_norm: Applied before and after the blocks.
         skipped_id: RoBERTa's padding id. Positions then count the other ids, and start after it.
+        pooling: What `embed` applies to the last hidden state.
+        absences: For each of `head`, `tokenizer` and `pooling` that is None, its name and why.
     """
 
     words: Operand
@@ -53,9 +57,10 @@ class Model:
     blocks: Sequence[Block]
     tokenizer: Tokenizer | None = static(default=None)
     final_norm: Norm | None = None
-    head: Head | None = None
+    head: Head | SequenceHead | None = None
     skipped_id: int | None = static(default=None)
-    why_no_head: str = static(default="its head is None")
+    pooling: Pooling | None = dataclasses.field(default_factory=Pooling)
+    absences: tuple[tuple[str, str], ...] = static(default=())
 
     def __call__(
         self,
@@ -81,9 +86,12 @@ class Model:
         *,
         implementation: str | None = None,
     ) -> jax.Array:
-        """Like a call, through the language-model head: float32 `[batch, length, vocabulary]`."""
-        if self.head is None:
-            raise ValueError(f"this model has no language-model head: {self.why_no_head}")
+        """Like a call, through the checkpoint's head, in float32.
+
+        A language model gives `[batch, length, vocabulary]`, a token classifier
+        `[batch, length, labels]`, and a sequence classifier `[batch, labels]`.
+        """
+        part_of(self, "head")
         batch = checked_batch(self, ids, padding_mask, token_types)
         return _run(self, batch, True, implementation)
 
@@ -91,10 +99,17 @@ class Model:
         self, texts: str | Sequence[str], pairs: str | Sequence[str] | None = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`(ids, padding_mask, token_types)`, cut at the model's limit, padded to the longest."""
-        if self.tokenizer is None:
-            raise ValueError("this model has no tokenizer: its checkpoint had no tokenizer.json")
-        ids, real, types = self.tokenizer(texts, pairs)
-        return ids, real, types if _type_count(self) > 1 else np.zeros_like(types)
+        columns = [as_texts("texts", texts), *([] if pairs is None else [as_texts("pairs", pairs)])]
+        if len(columns[-1]) != len(columns[0]):
+            raise ValueError(
+                f"pairs must have {len(columns[0])} texts, like texts; got {len(columns[-1])}"
+            )
+        tokenizer = part_of(self, "tokenizer")
+        tokens = tokenizer(columns)
+        ids, *types = tokens.padded(tokens.lengths.max(initial=1))
+        real = ids >= 0
+        types = np.maximum(types[0], 0) if types else np.zeros_like(ids)
+        return np.where(real, ids, np.int32(tokenizer.pad_id)), real, types
 
     def __repr__(self) -> str:
         shape = getattr(self.words, "shape", None)
@@ -106,6 +121,26 @@ def require_model(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a Model from models.load, got {type(value).__name__}")
 
 
+def part_of(model: Model, name: str) -> Any:
+    """One that a checkpoint may lack."""
+    if (part := getattr(model, name)) is None:
+        reason = dict(model.absences).get(name, f"its {name} is None")
+        raise ValueError(f"this model has no {name}: {reason}")
+    return part
+
+
+def most_tokens(model: Model) -> int:
+    return len(model.positions) - first_position(model.skipped_id)
+
+
+def in_dtype(model: Model, dtype: DTypeLike) -> Model:
+    """Computing in that dtype. The head keeps at least the precision that it has."""
+    blocks, head = [dataclasses.replace(block, dtype=dtype) for block in model.blocks], model.head
+    if isinstance(head, Head):
+        head = dataclasses.replace(head, dtype=jnp.promote_types(dtype, head.dtype))
+    return dataclasses.replace(model, blocks=blocks, head=head)
+
+
 def _type_count(model: Model) -> int:
     return 1 if model.token_types is None else len(model.token_types)
 
@@ -115,7 +150,7 @@ def _unknown(values: Any, count: int, real: Any) -> Any:
     return outside if real is None else outside & real
 
 
-def _require_known(name: str, values: jax.Array, count: int, real: jax.Array | None) -> None:
+def _require_known(name: str, values: Any, count: int, real: jax.Array | None) -> None:
     if any(isinstance(x, jax.core.Tracer) for x in (values, real)):
         return
     host, host_real = jax.device_get((values, real))
@@ -124,10 +159,16 @@ def _require_known(name: str, values: jax.Array, count: int, real: jax.Array | N
         raise ValueError(f"{name} must be from 0 to {count - 1}, got {unknown[0]}")
 
 
+def require_known_tokens(model: Model, tokens: Tokens) -> None:
+    """A tokenizer may have been given further tokens, and its model not."""
+    _require_known("the tokenizer's ids", tokens.values[0], model.words.shape[0], None)
+    _require_known("the tokenizer's token types", tokens.values[1:], _type_count(model), None)
+
+
 def checked_batch(model: Model, ids: Any, padding_mask: Any, token_types: Any) -> Batch:
     ids = checks.integers("ids", ids)
     checks.rank("ids", ids.shape, 1, "[batch, length]")
-    if ids.shape[-1] > (most := len(model.positions) - first_position(model.skipped_id)):
+    if ids.shape[-1] > (most := most_tokens(model)):
         raise ValueError(
             f"ids has {ids.shape[-1]} tokens a sequence, and the model has only {most} positions"
         )
@@ -186,8 +227,8 @@ def _run(model: Model, batch: Batch, with_head: bool, implementation: str | None
     @chain
     def kernels(model: Model, batch: Batch) -> jax.Array:
         forward = Forward(layout, implementation)
-        if head is None:
-            return last_state(model, batch, layout, forward)
+        if not isinstance(head, Head):
+            return last_state(model, batch, layout, forward, checks.F32 if head else None)
         x = last_state(model, batch, layout, forward, head.dtype)
         return head(x, model.words, model.blocks[-1].epsilon, layout.lengths, implementation)
 
@@ -195,4 +236,7 @@ def _run(model: Model, batch: Batch, with_head: bool, implementation: str | None
     if batch.types is not None:
         unknown |= _unknown(batch.types, _type_count(model), batch.real)
     spoiled = unknown.any(axis=-1)[..., None, None]
-    return jnp.where(spoiled, jnp.nan, layout.leave(kernels(model, batch)))
+    x = layout.leave(kernels(model, batch))
+    if isinstance(head, SequenceHead):
+        return jnp.where(spoiled[..., 0], jnp.nan, head(x, batch.ids, batch.real))
+    return jnp.where(spoiled, jnp.nan, x)

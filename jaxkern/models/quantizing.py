@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
@@ -14,7 +15,9 @@ from jaxkern.calibration import batches
 from jaxkern.formats import Format
 from jaxkern.forward import norm_keywords
 from jaxkern.layout import Layout
-from jaxkern.models.model import Batch, Model, checked_batch, embeddings, require_model
+from jaxkern.models.batching import Shapes, arguments, chunks, text_batches
+from jaxkern.models.head import Head
+from jaxkern.models.model import Batch, Model, checked_batch, embeddings, part_of, require_model
 from jaxkern.ops.norm import skip_layer_norm
 from jaxkern.ops.quantize import quantize as quantize_array
 from jaxkern.quantizing import quantize_blocks
@@ -22,31 +25,12 @@ from jaxkern.recipes import Recipe, as_recipe
 from jaxkern.stacked import StackedBlocks
 
 _FIRST_WITH_FLOAT8 = (8, 9)
-_TEXTS_AT_ONCE = 256
-_TOKENS_AT_ONCE = 2048
+_SHAPES = Shapes(narrowest=64, factor=2, tokens=2048, call_cost=math.inf)  # Only full batches.
 
 
 def _default_recipe(model: Model) -> str:
     card = dispatch.local_card() if dispatch.platform_of(model) == "cuda" else None
     return "int8" if card and card.capability < _FIRST_WITH_FLOAT8 else "fp8"
-
-
-def _tokenized(model: Model, texts: Iterator[Any]) -> Iterator[tuple[np.ndarray, ...]]:
-    """Batches of like lengths, in few shapes, since each shape is a compile."""
-    while some := list(itertools.islice(texts, _TEXTS_AT_ONCE)):
-        are_pairs = all(_is_text(item) and not isinstance(item, str) for item in some)
-        columns = zip(*some, strict=True) if are_pairs else [some]
-        batch = model.tokenize(*columns)
-        lengths = batch[1].sum(axis=-1)
-        rounded = 2 ** np.ceil(np.log2(np.maximum(lengths, 64))).astype(int)
-        widths = np.minimum(rounded, cast(Any, model.tokenizer).max_length)
-        for width in np.unique(widths):
-            rows, count = np.flatnonzero(widths == width), max(_TOKENS_AT_ONCE // width, 1)
-            for chosen in np.split(rows, range(count, len(rows), count)):
-                parts = (x[chosen, :width] for x in batch)
-                yield tuple(
-                    np.pad(x, [(0, count - len(x)), (0, width - x.shape[1])]) for x in parts
-                )
 
 
 @jax.jit
@@ -69,11 +53,14 @@ def _stack_inputs(model: Model, calibration: Any) -> Iterator[tuple[jax.Array, j
         items = iter(calibration)
         first = list(itertools.islice(items, 1))
         if first and _is_text(first[0]):
-            calibration = _tokenized(model, itertools.chain(first, items))
+            size = None if isinstance(first[0], str) else 2
+            texts = chunks("calibration", itertools.chain(first, items), size)
+            tokenized = text_batches(model, part_of(model, "tokenizer"), texts, _SHAPES)
+            calibration = (arguments(batch.tokens) for batch in tokenized)
         elif items is calibration:
             calibration = itertools.chain(first, items)
-    for arguments in batches(calibration, ("ids", "padding_mask", "token_types")):
-        batch = checked_batch(model, *arguments)
+    for given in batches(calibration, ("ids", "padding_mask", "token_types")):
+        batch = checked_batch(model, *given)
         yield _stack_input(model, batch), batch.real
 
 
@@ -81,7 +68,7 @@ def _with_small_tables(model: Model, fmt: Format | None) -> Model:
     """Casts the large weights outside the blocks to the dtypes that they are used in."""
     words, head = cast(jax.Array, model.words), model.head
     dtype = model.blocks[0].dtype
-    if head:
+    if isinstance(head, Head):
         if head.weight is None and fmt:
             head = dataclasses.replace(head, weight=words)
         elif head.weight is None and head.dtype != dtype:

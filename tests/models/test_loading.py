@@ -76,7 +76,9 @@ def test_without_a_language_model_head(tmp_path, architecture, extra):
     weights = {k: v for k, v in weights.items() if not k.startswith("cls")} | {extra: np.ones(2)}
     model = jk.models.load(tiny.write(tmp_path, architecture, weights), dtype=F32)
     assert_allclose(model(*tiny.batch(architecture)), tiny.recorded(architecture), atol=2e-5)
-    with pytest.raises(ValueError, match="no language-model head"):
+    with pytest.raises(
+        ValueError, match=r"no head: (the checkpoint has no tensor cls|architectures)"
+    ):
         model.logits(IDS)
 
 
