@@ -59,7 +59,8 @@ def _vectors(model: Model, tokens: Any, skipped: Any, implementation: str | None
     ids, real, types = arguments(tokens)
     with _true_float32(model):
         hidden = model(ids, real, types, implementation=implementation)
-    return part_of(model, "pooling")(hidden, real & (jnp.arange(ids.shape[1]) >= skipped))
+    counted = real if skipped is None else real & (jnp.arange(ids.shape[1]) >= skipped)
+    return part_of(model, "pooling")(hidden, counted)
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
@@ -167,7 +168,7 @@ def embed(
     require_model("model", model)
     pooling, tokenizer = part_of(model, "pooling"), _tokenizer(model, max_length)
     prompt = _prompt(tokenizer, prompt, prompt_name)
-    skipped = np.int32(0 if pooling.include_prompt else tokenizer.prompt_length(prompt))
+    skipped = None if pooling.include_prompt else np.int32(tokenizer.prompt_length(prompt))
     items, shapes = as_items("texts", texts), _sized(model, batch_size, implementation)
     vectors = _in_order(
         lambda tokens: _vectors(model, tokens, skipped, implementation),

@@ -1,5 +1,6 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -8,7 +9,7 @@ from safetensors.numpy import save_file
 import jaxkern as jk
 from tests.models import tiny
 from tests.models.tiny import IDS, REAL, TYPES
-from tests.oracles import BF16, F16, F32, exact
+from tests.oracles import BF16, F16, F32
 
 
 @pytest.fixture
@@ -30,10 +31,17 @@ def test_float32_matches_transformers(tmp_path, architecture):
     assert_matches_transformers(tiny.write(tmp_path, architecture), architecture)
 
 
+def test_xlm_roberta_is_roberta(tmp_path):
+    assert_matches_transformers(
+        tiny.write(tmp_path, "roberta", model_type="xlm-roberta"), "roberta"
+    )
+
+
 TIED = {
     "bert": ("bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"),
     "roberta": ("roberta.embeddings.word_embeddings.weight", "lm_head.decoder.weight"),
     "gpt2": ("wte.weight", "lm_head.weight"),
+    "distilbert": ("distilbert.embeddings.word_embeddings.weight", "vocab_projector.weight"),
 }
 
 
@@ -80,6 +88,14 @@ def test_without_a_language_model_head(tmp_path, architecture, extra):
         ValueError, match=r"no head: (the checkpoint has no tensor cls|architectures)"
     ):
         model.logits(IDS)
+
+
+def test_one_small_step_changes_the_weights(folder):
+    model = jk.models.load(folder)
+    for old, new in zip(
+        *map(jax.tree.leaves, (model, jax.tree.map(lambda w: w - 2e-5, model))), strict=True
+    ):
+        assert (old != new).all()
 
 
 def test_old_names_and_shards(folder):
@@ -144,28 +160,7 @@ def test_damaged_and_missing_files(folder):
         jk.models.load(folder / "elsewhere")
 
 
-def test_tokenize(folder):
-    model = jk.models.load(folder)
-    ids, real, types = model.tokenize(["The cat sat", "cats"], ["a mat", ""])
-    assert_array_equal(ids, [IDS[0], [2, 5, 10, 3, 3, 0, 0, 0]])
-    assert_array_equal(real, ids != 0)
-    assert_array_equal(types, [TYPES[0], [0, 0, 0, 0, 1, 0, 0, 0]])
-    assert model.tokenize([])[0].shape[0] == 0
-
-
-@pytest.mark.parametrize(
-    ("architecture", "limit", "padding_id"), [("roberta", 14, 1), ("gpt2", 16, 0)]
-)
-def test_what_tokenize_gives_goes_into_the_model(tmp_path, architecture, limit, padding_id):
-    model = jk.models.load(tiny.write(tmp_path, architecture))
-    ids, real, types = model.tokenize(["cat " * 50, "a"], ["mat", "the"])
-    assert (ids.shape, ids[1, -1], types.any()) == ((2, limit), padding_id, False)
-    assert_array_equal(exact(model(ids, real, types)), exact(model(ids, real)))
-    with pytest.raises(ValueError, match=f"only {limit} positions"):
-        model(np.full((1, limit + 1), 2))
-
-
-def test_the_length_limit_is_the_models_and_not_that_of_tokenizer_json(folder):
-    assert jk.models.load(folder).tokenize("cat " * 50)[0].shape == (1, 16)
-    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 10}')
-    assert_array_equal(jk.models.load(folder).tokenize("cat " * 50)[0], [[2, *[5] * 8, 3]])
+def test_an_adapter_is_not_left_out(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="merge it"):
+        jk.models.load(folder)

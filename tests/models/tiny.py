@@ -1,13 +1,12 @@
-"""Generated checkpoints. Run as a module, it records what `transformers` gives for them."""
+"""Generated checkpoints of each architecture and task."""
 
 import json
-import tempfile
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
-_RECORDED = Path(__file__).with_name("tiny_outputs.npz")
+RECORDED = Path(__file__).with_name("tiny_outputs.npz")
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "cat", "sat", "on", "a", "mat", "##s", "[MASK]"]
 _ENCODER = {
     "vocab_size": len(WORDS),
@@ -18,11 +17,15 @@ _ENCODER = {
     "max_position_embeddings": 16,
 }
 _GPT2 = {"vocab_size": len(WORDS), "n_embd": 64, "n_layer": 2, "n_head": 2, "n_inner": 96}
+_DISTILBERT = {"dim": 64, "n_layers": 2, "n_heads": 2, "hidden_dim": 96}
 CONFIGS = {
     "bert": _ENCODER,
     "roberta": _ENCODER | {"type_vocab_size": 1, "hidden_act": "relu", "layer_norm_eps": 1e-5},
     "gpt2": _GPT2 | {"n_positions": 16},
+    "distilbert": _DISTILBERT | {"vocab_size": len(WORDS), "max_position_embeddings": 16},
 }
+CLASSES = {"bert": "Bert", "roberta": "Roberta", "gpt2": "GPT2", "distilbert": "DistilBert"}
+TASKS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
 # Padding on the right, on the left and in holes. RoBERTa's padding id, 1, is real and padding too.
 IDS = np.array(
     [
@@ -42,7 +45,7 @@ def batch(architecture):
 
 
 def recorded(architecture, output="hidden"):
-    return np.load(_RECORDED)[f"{architecture}.{output}"]
+    return np.load(RECORDED)[f"{architecture}.{output}"]
 
 
 def _encoder_shapes(architecture):
@@ -73,8 +76,21 @@ def _gpt2_shapes():
     return {"wte.weight": (len(WORDS), 64), "wpe.weight": (16, 64)}, modules | {"ln_f": (64,)}
 
 
+def _distilbert_shapes():
+    layer = {f"attention.{name}_lin": (64, 64) for name in ("q", "k", "v", "out")}
+    layer |= {"sa_layer_norm": (64,), "ffn.lin1": (96, 64), "ffn.lin2": (64, 96)}
+    layer |= {"output_layer_norm": (64,)}
+    modules = {f"transformer.layer.{i}.{k}": v for i in range(2) for k, v in layer.items()}
+    modules = {f"distilbert.{k}": v for k, v in (modules | {"embeddings.LayerNorm": (64,)}).items()}
+    tables = {"word": len(WORDS), "position": 16}
+    lone = {f"distilbert.embeddings.{k}_embeddings.weight": (n, 64) for k, n in tables.items()}
+    head = {"vocab_transform": (64, 64), "vocab_layer_norm": (64,)}
+    return lone | {"vocab_projector.bias": (len(WORDS),)}, modules | head
+
+
 def tensors(architecture="bert"):
-    shapes, modules = _gpt2_shapes() if architecture == "gpt2" else _encoder_shapes(architecture)
+    own = {"gpt2": _gpt2_shapes, "distilbert": _distilbert_shapes}
+    shapes, modules = own[architecture]() if architecture in own else _encoder_shapes(architecture)
     for name, shape in modules.items():
         outputs = shape[-1] if architecture == "gpt2" else shape[0]
         shapes |= {f"{name}.weight": shape, f"{name}.bias": (outputs,)}
@@ -88,7 +104,7 @@ def tensors(architecture="bert"):
     return {name: tensor(name, shape) for name, shape in shapes.items()}
 
 
-def _tokenizer():
+def tokenizer():
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return {
         "version": "1.0",
@@ -116,24 +132,37 @@ def _tokenizer():
 def write(folder, architecture="bert", weights=None, **config):
     config = {"model_type": architecture} | CONFIGS[architecture] | config
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer()))
     save_file(weights or tensors(architecture), folder / "model.safetensors")
     return folder
 
 
-def _from_transformers(architecture):
-    import torch
-    from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
-
-    ids, real, types = (torch.tensor(x).long() for x in batch(architecture))
-    options = {"token_type_ids": types} if architecture == "bert" else {}
-    kind = AutoModelForCausalLM if architecture == "gpt2" else AutoModelForMaskedLM
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        model = kind.from_pretrained(write(Path(folder), architecture))
-        output = model(ids, attention_mask=real, output_hidden_states=True, **options)
-    outputs = {"hidden": output.hidden_states[-1], "logits": output.logits}
-    return {f"{architecture}.{name}": x.numpy() * REAL[..., None] for name, x in outputs.items()}
+def dense(name, inputs, outputs):
+    random = np.random.RandomState(len(name))
+    weight, bias = (0.3 * random.randn(*shape) for shape in ((outputs, inputs), (outputs,)))
+    return {f"{name}.weight": np.float32(weight), f"{name}.bias": np.float32(bias)}
 
 
-if __name__ == "__main__":
-    np.savez(_RECORDED, **{k: v for name in CONFIGS for k, v in _from_transformers(name).items()})
+def write_classifier(folder, architecture="bert", task=TASKS[0], labels=3, **config):
+    first, last = {
+        "bert": ("bert.pooler.dense", "classifier"),
+        "roberta": ("classifier.dense", "classifier.out_proj"),
+        "distilbert": ("pre_classifier", "classifier"),
+        "gpt2": (None, "score"),
+    }[architecture]
+    if task == "SequenceClassification":
+        head = dense(last, 64, labels) | (dense(first, 64, 64) if first else {})
+        head.pop("score.bias", None)
+    elif task == "TokenClassification":
+        head = dense("classifier", 64, labels)
+    else:
+        head, labels = dense("qa_outputs", 64, 2), 2
+    weights = tensors(architecture)
+    if architecture != "gpt2":
+        weights = {name: x for name, x in weights.items() if name.startswith(architecture)}
+    config = {
+        "architectures": [f"{CLASSES[architecture]}For{task}"],
+        "id2label": dict(enumerate("xyz"[:labels])),
+        "pad_token_id": int(architecture == "roberta"),
+    } | config
+    return write(folder, architecture, weights | head, **config)
