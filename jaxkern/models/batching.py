@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -37,10 +36,13 @@ class Shapes(NamedTuple):
         return self.batch_size or max(self.tokens // width, 1)
 
     def rows_for(self, count: int, width: int) -> int:
-        """The quickest of three sizes, for texts that do not fill a batch."""
+        """The quickest of three sizes, for texts that do not fill a batch.
+
+        Each size has as many tokens at every width, so that XLA tunes its matmuls only once.
+        """
         full = self.full_rows(width)
         return min(
-            (full, math.isqrt(full), 1),
+            (full, max(full // 16, 1), 1),
             key=lambda rows: -(-count // rows) * (self.call_cost + rows * width),
         )
 

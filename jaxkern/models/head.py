@@ -55,7 +55,7 @@ class Head:
 
 @node
 class SequenceHead:
-    """Gives logits for each sequence, in float32.
+    """Gives logits for each sequence.
 
     Attributes:
         pooling: Its stages end in the logits.
@@ -69,9 +69,11 @@ class SequenceHead:
     activation: str | None = static(default=None)
     ignored_id: int | None = static(default=None)
 
-    def __call__(self, x: jax.Array, ids: jax.Array, real: jax.Array | None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, ids: jax.Array, real: jax.Array | None, implementation: str | None
+    ) -> jax.Array:
         counted = jnp.ones(ids.shape, bool) if real is None else real
         if self.ignored_id is not None:
             others = counted & (ids != self.ignored_id)
             counted = jnp.where(others.any(axis=-1, keepdims=True), others, counted)
-        return self.pooling(x, counted)
+        return self.pooling(x, counted, implementation=implementation)

@@ -228,7 +228,7 @@ def _run(model: Model, batch: Batch, with_head: bool, implementation: str | None
     def kernels(model: Model, batch: Batch) -> jax.Array:
         forward = Forward(layout, implementation)
         if not isinstance(head, Head):
-            return last_state(model, batch, layout, forward, checks.F32 if head else None)
+            return last_state(model, batch, layout, forward)
         x = last_state(model, batch, layout, forward, head.dtype)
         return head(x, model.words, model.blocks[-1].epsilon, layout.lengths, implementation)
 
@@ -238,5 +238,5 @@ def _run(model: Model, batch: Batch, with_head: bool, implementation: str | None
     spoiled = unknown.any(axis=-1)[..., None, None]
     x = layout.leave(kernels(model, batch))
     if isinstance(head, SequenceHead):
-        return jnp.where(spoiled[..., 0], jnp.nan, head(x, batch.ids, batch.real))
+        return jnp.where(spoiled[..., 0], jnp.nan, head(x, batch.ids, batch.real, implementation))
     return jnp.where(spoiled, jnp.nan, x)

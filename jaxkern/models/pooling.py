@@ -1,13 +1,14 @@
-"""From the hidden states of a sequence to one vector, in float32."""
+"""From the hidden states of a sequence to one float32 vector."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern import checks, codec
 from jaxkern.block import Norm
-from jaxkern.ops.linear import ACTIVATIONS
+from jaxkern.ops.linear import ACTIVATIONS, implementation_for, linear
 from jaxkern.ops.norm import layer_norm
 from jaxkern.pytree import node, static
 
@@ -33,9 +34,13 @@ class Projection:
     bias: jax.Array | None = None
     activation: str | None = static(default=None)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = jnp.matmul(x, codec.decode(self.weight).T, precision="highest")
-        return activate(y if self.bias is None else y + self.bias, self.activation)
+    def __call__(self, x: jax.Array, dtype: Any, implementation: str | None) -> jax.Array:
+        """Multiplies in `dtype`, and gives float32."""
+        options: Any = {"implementation": implementation_for(dtype, implementation)}
+        y = linear(
+            x.astype(dtype), self.weight.astype(dtype), self.bias, out_format=checks.F32, **options
+        )
+        return activate(cast(jax.Array, y), self.activation)
 
 
 @node
@@ -84,15 +89,26 @@ class Pooling:
             checks.one_of("a pooling mode", mode, MODES)
         self.__dict__.update(modes=modes, stages=tuple(self.stages))
 
-    def __call__(self, hidden: jax.Array, padding_mask: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self,
+        hidden: jax.Array,
+        padding_mask: jax.Array | None = None,
+        *,
+        implementation: str | None = None,
+    ) -> jax.Array:
         """`[batch, length, hidden]` to float32 `[batch, width]`, over the tokens of the mask."""
-        x = codec.decode(checks.floats("hidden", hidden))
+        hidden = checks.floats("hidden", hidden)
+        x = codec.decode(hidden)
         real = checks.padding_mask(padding_mask, x.shape[:-1])
         counted = (jnp.ones(x.shape[:-1], bool) if real is None else real)[..., None]
         x = jnp.concatenate([_pool(mode, x, counted) for mode in self.modes], axis=-1)
         for stage in self.stages:
             if isinstance(stage, Norm):
-                x = jnp.asarray(layer_norm(x, stage.gamma, stage.beta, implementation="xla"))
+                x = cast(
+                    jax.Array, layer_norm(x, stage.gamma, stage.beta, implementation=implementation)
+                )
+            elif isinstance(stage, Projection):
+                x = stage(x, hidden.dtype, implementation)
             else:
                 x = stage(x)
         return x[..., : self.width]

@@ -57,10 +57,10 @@ def _true_float32(model: Model) -> contextlib.AbstractContextManager[Any]:
 @functools.partial(jax.jit, static_argnames="implementation")
 def _vectors(model: Model, tokens: Any, skipped: Any, implementation: str | None) -> jax.Array:
     ids, real, types = arguments(tokens)
+    counted = real if skipped is None else real & (jnp.arange(ids.shape[1]) >= skipped)
     with _true_float32(model):
         hidden = model(ids, real, types, implementation=implementation)
-    counted = real if skipped is None else real & (jnp.arange(ids.shape[1]) >= skipped)
-    return part_of(model, "pooling")(hidden, counted)
+        return part_of(model, "pooling")(hidden, counted, implementation=implementation)
 
 
 @functools.partial(jax.jit, static_argnames="implementation")

@@ -93,10 +93,8 @@ class _Splitter:
             library = tokenizers.Tokenizer.from_str(definition.decode())
         except Exception as error:  # It raises nothing more specific.
             raise ValueError(f"the checkpoint's tokenizer is not valid: {error}") from error
-        if hasattr(library, "compile"):  # From 1.0 on.
-            self._encode = library.compile().encode_batch
-        else:
-            self._encode = library.encode_batch_fast
+        self._library = library.compile() if hasattr(library, "compile") else library  # From 1.0.
+        self._encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
         self.template = functools.cache(self._template)
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -107,7 +105,7 @@ class _Splitter:
         return np.frombuffer(ids, np.int32), np.fromiter(map(len, encodings), np.intp, len(texts))
 
     def _template(self, count: int) -> _Template:
-        (sample,) = self._encode([_PROBES if count == 2 else _PROBES[0]])
+        (sample,) = self._library.encode_batch([_PROBES if count == 2 else _PROBES[0]])
         ids, edges = sample.ids, [0]
         for probe in _PROBES[:count]:
             own = self([probe])[0].tolist()

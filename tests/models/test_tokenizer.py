@@ -85,7 +85,8 @@ def test_it_cuts_and_joins_as_the_library_does(folder, processor, limit, side):
 
     model, random = jk.models.load(folder), np.random.default_rng(0)
     texts = [" ".join(random.choice(WORDS[4:10], count)) for count in range(14)]
-    pairs = [(first, second) for first in texts for second in texts]
+    # Where both texts exceed the limit, release 0.23.2 alone takes them for equally long.
+    pairs = [(first, second) for first in texts for second in texts[:limit]]
     for inputs, columns in ((texts, [texts]), (pairs, zip(*pairs, strict=True))):
         got = zip(*model.tokenize(*columns), library.encode_batch(inputs), strict=True)
         for ids, real, types, expected in got:
