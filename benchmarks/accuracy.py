@@ -18,7 +18,7 @@ import numpy as np
 import jaxkern as jk
 from jaxkern import table
 from jaxkern.demo.passages import positive, read_passages
-from jaxkern.models import Model
+from jaxkern.models import Model, Normalize, Pooling
 from jaxkern.models.model import in_dtype
 
 _LENGTH, _BATCH, _MASKED_SHARE = 128, 16, 0.15
@@ -40,8 +40,7 @@ def precisions(model: Model, calibration: Sequence[str]) -> Iterator[tuple[str, 
 @functools.partial(jax.jit, static_argnames="implementation")
 def embed(model: Model, ids: jax.Array, real: jax.Array, implementation: str | None) -> jax.Array:
     """The mean over the real tokens, at unit length."""
-    total = model(ids, real, implementation=implementation).astype(jnp.float32).sum(axis=1)
-    return total / jnp.linalg.norm(total, axis=-1, keepdims=True)
+    return Pooling((Normalize(),))(model(ids, real, implementation=implementation), real)
 
 
 def _masked(model: Model, ids: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -62,7 +62,7 @@ def _checked_rows(name: str, items: list[Any], size: int, start: int) -> Columns
         is_row = isinstance(item, tuple | list) or np.ndim(item) == 1
         if not is_row or len(item) != size:
             got = f"{len(item)} texts" if is_row else type(item).__name__
-            form = "(text, text)" if size == 2 else "(text,)"
+            form = "(text, text), or each alone as (text,)" if size == 2 else "(text,)"
             raise TypeError(f"{name} must hold strings as {form}, got {got} at index {index}")
     return [list(column) for column in zip(*items, strict=True)]
 
@@ -116,7 +116,7 @@ def _part(texts: TextBatch, start: int, rows: int) -> TextBatch:
 
 def text_batches(
     model: Model, tokenizer: Tokenizer, texts: Iterator[Columns], shapes: Shapes, prompt: str = ""
-) -> Iterator[TextBatch]:
+) -> Generator[TextBatch]:
     """Each text in the narrowest width that holds it, and each width in one shape."""
     widths = shapes.widths(tokenizer.max_length)
     tokenizer.template(1)  # Or each thread would build the library's tokenizer.

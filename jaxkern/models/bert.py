@@ -43,11 +43,14 @@ def _bert_settings(config: Config) -> _Settings:
 
 def _distilbert_settings(config: Config) -> _Settings:
     """Sinusoidal positions need nothing here, since they are stored like learned ones."""
+    config = config.aliased(
+        hidden_size="dim", num_hidden_layers="n_layers", num_attention_heads="n_heads"
+    )
     return _Settings(
-        config.whole("dim", config.whole("hidden_size", 768)),
+        config.whole("dim", 768),
         config.whole("hidden_dim", 3072),
-        config.whole("n_layers", config.whole("num_hidden_layers", 6)),
-        config.whole("n_heads", config.whole("num_attention_heads", 12)),
+        config.whole("n_layers", 6),
+        config.whole("n_heads", 12),
         config.activation("activation", "gelu"),
     )
 
@@ -133,7 +136,6 @@ class Family(NamedTuple):
                 weight=weights.decoder(*tables),
                 bias=weights.array((vocabulary,), bias if bias in weights else self.head.bias),
                 activation=self.head.activation or settings.activation,
-                dtype=dtype,
             )
 
         def sequence_pooling() -> Pooling:
@@ -149,8 +151,7 @@ class Family(NamedTuple):
             blocks=list(map(block, range(settings.layers))),
             skipped_id=padding_id if self.skips_padding_id else None,
         )
-        heads = f"{self.head.dense}.weight" in weights, language_head, sequence_pooling
-        return Mapped(model, weights, padding_id, *heads)
+        return Mapped(model, weights, padding_id, language_head, sequence_pooling)
 
 
 BERT = Family(

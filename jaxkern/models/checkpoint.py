@@ -23,6 +23,7 @@ class Checkpoint:
 
     Attributes:
         modules: Those of sentence-transformers, if any. The first is the transformer.
+        module_traces: The names of other files that come with such modules.
         folder, config: The transformer's own.
         module_config, pipeline_config: What sentence-transformers says of the transformer, and of
             all modules together.
@@ -39,10 +40,9 @@ class Checkpoint:
 
         self.pipeline_config = read_config(root / "config_sentence_transformers.json")
         found = sorted(self.folder.glob("sentence_*_config.json"))
+        traces = (*found, self.pipeline_config.path, root / "1_Pooling")
+        self.module_traces = [path.name for path in traces if path.exists()]
         self.module_config = read_config(found[0]) if found else Config({}, self.folder)
-        self.config = self.overridden("config.json", "config_args", "config_kwargs")
-
-    def overridden(self, name: str, old_key: str, key: str) -> Config:
-        """A file of transformers, with what sentence-transformers passes on top of it."""
-        overrides = self.module_config.section(old_key) | self.module_config.section(key)
-        return read_config(self.folder / name) | overrides
+        module = self.module_config
+        overrides = module.section("config_args") | module.section("config_kwargs")
+        self.config = read_config(self.folder / "config.json") | overrides

@@ -52,6 +52,11 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict, {}), self.path)
 
+    def aliased(self, **keys: str) -> "Config":
+        """Each keyword is another name for a key, and overrides it."""
+        given = {key: self.values[alias] for alias, key in keys.items() if alias in self}
+        return Config(self.values | given, self.path)
+
     def whole(self, key: str, default: int | None, least: int = 1) -> int:
         return checks.whole(*self._get(key, default), least)
 
@@ -70,11 +75,10 @@ class Config:
         return self.choice(key, default, _ACTIVATIONS)
 
     def torch_activation(self, key: str, default: str | None = None) -> str | None:
-        """From the path of a class, such as torch.nn.modules.activation.Tanh."""
+        """From the path of a class. An unknown one stays, and is refused where it is applied."""
         path = self.get(key, str, default)
         name = path.rpartition(".")[2] if path.startswith("torch.") else path
-        checks.one_of(f"{key} in {self.path}", name, list(_TORCH_ACTIVATIONS))
-        return _TORCH_ACTIVATIONS[name]
+        return _TORCH_ACTIVATIONS.get(name, path)
 
     def require(self, **fixed: Any) -> None:
         """For options whose other values would change the result."""

@@ -39,10 +39,19 @@ def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
         ) from error
 
 
+def is_present(path: Path) -> bool:
+    """A copy of the hub's cache without its blobs has broken links, which are not absent files."""
+    if os.path.lexists(path) and not path.is_file():
+        raise DamagedFile(f"{path} is {'a folder' if path.is_dir() else 'a broken link'}")
+    return path.is_file()
+
+
 def read_json(path: Path, kind: type = dict) -> Any:
     """An empty `kind` if there is no such file."""
+    if not is_present(path):
+        return kind()
     try:
-        content = json.loads(path.read_bytes()) if path.is_file() else kind()
+        content = json.loads(path.read_bytes())
     except ValueError as error:
         raise DamagedFile(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, kind):
@@ -54,12 +63,11 @@ def read_config(path: Path) -> Config:
     return Config(read_json(path), path)
 
 
-def read_lines(path: Path) -> list[str]:
+def read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise DamagedFile(f"{path} is not UTF-8: {error}") from error
-    return text.removesuffix("\n").split("\n")  # Some tokens are Unicode's other line breaks.
 
 
 @contextlib.contextmanager
@@ -73,13 +81,18 @@ def open_safetensors(path: Path) -> Iterator[Any]:
 
 
 def read_tensors(folder: Path) -> dict[str, np.ndarray]:
-    shards = sorted(set(read_config(folder / INDEX).get("weight_map", dict, {}).values()))
+    index = read_config(folder / INDEX).section("weight_map")
+    shards = sorted({index.get(name, str) for name in index.values})
     tensors: dict[str, np.ndarray] = {}
     for name in [WEIGHTS] if (folder / WEIGHTS).is_file() or not shards else shards:
-        if not (folder / name).is_file():
+        if not is_present(folder / name):
             raise FileNotFoundError(
                 f"{folder} has no {name}; only safetensors are read, never a pickle"
             )
         with open_safetensors(folder / name) as file:
-            tensors |= file.get_tensors()
+            for key in file.offset_keys():
+                dtype = file.get_slice(key).get_dtype()
+                if dtype.partition("_")[0] in ("F8", "F6", "F4"):
+                    raise ValueError(f"{key} in {folder / name} is {dtype}, so already quantized")
+                tensors[key] = file.get_tensor(key)
     return tensors

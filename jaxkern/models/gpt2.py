@@ -13,7 +13,12 @@ from jaxkern.models.weights import Weights
 
 
 def load(checkpoint: Checkpoint, dtype: np.dtype, param_dtype: np.dtype) -> Mapped:
-    config = checkpoint.config
+    config = checkpoint.config.aliased(
+        hidden_size="n_embd",
+        max_position_embeddings="n_positions",
+        num_attention_heads="n_head",
+        num_hidden_layers="n_layer",
+    )
     config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     hidden, positions = config.whole("n_embd", 768), config.whole("n_positions", 1024)
     mlp = config.whole("n_inner", 4 * hidden)
@@ -56,7 +61,5 @@ def load(checkpoint: Checkpoint, dtype: np.dtype, param_dtype: np.dtype) -> Mapp
         final_norm=weights.norm(hidden, "ln_f"),
     )
     padding_id = config.whole("pad_token_id", 0, least=-1)
-    heads = "lm_head.weight" in weights, language_head, sequence_pooling
-    return Mapped(
-        model, weights, padding_id, *heads, padding_id if "pad_token_id" in config else None
-    )
+    ignored_id = padding_id if "pad_token_id" in config else None
+    return Mapped(model, weights, padding_id, language_head, sequence_pooling, ignored_id)

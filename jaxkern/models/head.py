@@ -20,7 +20,7 @@ class Head:
     Attributes:
         weight: `[outputs, hidden]`, or None if that is the model's word table.
         transform, activation, norm: What BERT applies first.
-        dtype: The dtype to compute in. The logits are float32.
+        dtype: The dtype to compute in, or None for that of the blocks. The logits are float32.
         labels: A name for each output, or none for a language model.
     """
 
@@ -29,7 +29,7 @@ class Head:
     transform: Dense | None = None
     norm: Norm | None = None
     activation: str | None = static(default=None)
-    dtype: Any = static(default=jnp.bfloat16)
+    dtype: Any = static(default=None)
     labels: tuple[str, ...] = static(default=())
 
     def __call__(
@@ -42,14 +42,14 @@ class Head:
     ) -> jax.Array:
         common: dict[str, Any] = {
             "lengths": lengths,
-            "implementation": implementation_for(self.dtype, implementation),
+            "implementation": implementation_for(x.dtype, implementation),
         }
         if self.transform:
-            weight = cast(jax.Array, self.transform.weight).astype(self.dtype)
+            weight = cast(jax.Array, self.transform.weight).astype(x.dtype)
             x = linear(x, weight, self.transform.bias, activation=self.activation, **common)
         if self.norm:
             x = layer_norm(x, self.norm.gamma, self.norm.beta, epsilon=epsilon, **common)
-        weight = (words if self.weight is None else self.weight).astype(self.dtype)
+        weight = (words if self.weight is None else self.weight).astype(x.dtype)
         return cast(jax.Array, linear(x, weight, self.bias, out_format=checks.F32, **common))
 
 

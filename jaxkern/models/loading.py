@@ -14,10 +14,9 @@ from jaxkern import checks
 from jaxkern.formats import Format
 from jaxkern.models import bert, files, gpt2, saving
 from jaxkern.models.checkpoint import Checkpoint
-from jaxkern.models.model import Model, in_dtype, most_tokens
+from jaxkern.models.model import Model, in_dtype
 from jaxkern.models.modules import read_pooling
 from jaxkern.models.tasks import Mapped, read_head
-from jaxkern.models.tokenizer import Tokenizer
 from jaxkern.models.tokenizer_files import read_tokenizer
 from jaxkern.qarray import QArray
 
@@ -52,17 +51,12 @@ def _from_checkpoint(folder: Path, dtype: np.dtype, param_dtype: np.dtype) -> Mo
     checkpoint.config.require(add_cross_attention=False, pruned_heads={}, quantization_config={})
     mapped: Mapped = mapping(checkpoint, dtype, param_dtype)
     model = mapped.model
-
-    def tokenizer() -> Tokenizer:
-        found = read_tokenizer(checkpoint, most_tokens(model), mapped.padding_id)
-        takes_types = model.token_types is not None and len(model.token_types) > 1
-        return dataclasses.replace(found, has_types=found.has_types and takes_types)
-
+    checkpoint.config.require(is_causal=model.blocks[0].is_causal)
     return _with_parts(
         model,
         folder,
         head=lambda: read_head(checkpoint, mapped, param_dtype),
-        tokenizer=tokenizer,
+        tokenizer=lambda: read_tokenizer(checkpoint, model, mapped.padding_id),
         pooling=lambda: read_pooling(checkpoint, model.words.shape[1], param_dtype),
     )
 
@@ -103,6 +97,6 @@ def load(
         for name, value in (("dtype", dtype), ("param_dtype", param_dtype))
     )
     folder = files.find_folder(name_or_folder).absolute()
-    if (folder / files.SAVED).exists():
+    if files.is_present(folder / files.SAVED):
         return _from_saved(folder, computing, storing)
     return _from_checkpoint(folder, computing or checks.BF16, storing or checks.F32)

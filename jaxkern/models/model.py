@@ -134,14 +134,12 @@ def most_tokens(model: Model) -> int:
 
 
 def in_dtype(model: Model, dtype: DTypeLike) -> Model:
-    """Computing in that dtype. The head keeps at least the precision that it has."""
-    blocks, head = [dataclasses.replace(block, dtype=dtype) for block in model.blocks], model.head
-    if isinstance(head, Head):
-        head = dataclasses.replace(head, dtype=jnp.promote_types(dtype, head.dtype))
-    return dataclasses.replace(model, blocks=blocks, head=head)
+    """Computing in that dtype."""
+    blocks = [dataclasses.replace(block, dtype=dtype) for block in model.blocks]
+    return dataclasses.replace(model, blocks=blocks)
 
 
-def _type_count(model: Model) -> int:
+def type_count(model: Model) -> int:
     return 1 if model.token_types is None else len(model.token_types)
 
 
@@ -162,7 +160,7 @@ def _require_known(name: str, values: Any, count: int, real: jax.Array | None) -
 def require_known_tokens(model: Model, tokens: Tokens) -> None:
     """A tokenizer may have been given further tokens, and its model not."""
     _require_known("the tokenizer's ids", tokens.values[0], model.words.shape[0], None)
-    _require_known("the tokenizer's token types", tokens.values[1:], _type_count(model), None)
+    _require_known("the tokenizer's token types", tokens.values[1:], type_count(model), None)
 
 
 def checked_batch(model: Model, ids: Any, padding_mask: Any, token_types: Any) -> Batch:
@@ -177,7 +175,7 @@ def checked_batch(model: Model, ids: Any, padding_mask: Any, token_types: Any) -
     if token_types is not None:
         token_types = checks.integers("token_types", token_types)
         checks.shape("token_types", token_types.shape, ids.shape, "that of ids")
-        _require_known("token_types", token_types, _type_count(model), real)
+        _require_known("token_types", token_types, type_count(model), real)
     return Batch(ids, real, token_types)
 
 
@@ -234,7 +232,7 @@ def _run(model: Model, batch: Batch, with_head: bool, implementation: str | None
 
     unknown = _unknown(batch.ids, model.words.shape[0], batch.real)
     if batch.types is not None:
-        unknown |= _unknown(batch.types, _type_count(model), batch.real)
+        unknown |= _unknown(batch.types, type_count(model), batch.real)
     spoiled = unknown.any(axis=-1)[..., None, None]
     x = layout.leave(kernels(model, batch))
     if isinstance(head, SequenceHead):

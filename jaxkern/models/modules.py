@@ -80,6 +80,11 @@ def is_cross_encoder(checkpoint: Checkpoint) -> bool:
 
 def read_pooling(checkpoint: Checkpoint, hidden: int, dtype: np.dtype) -> Pooling:
     """For embeddings. Without modules for them, it is the mean."""
-    if not checkpoint.modules or is_cross_encoder(checkpoint):
+    if is_cross_encoder(checkpoint) or not (checkpoint.modules or checkpoint.module_traces):
         return Pooling()
+    if not checkpoint.modules:
+        raise FileNotFoundError(
+            f"the checkpoint has {checkpoint.module_traces[0]} from sentence-transformers, but no "
+            "modules.json to say how it pools"
+        )
     return read_modules(checkpoint, hidden, dtype)

@@ -13,17 +13,16 @@ from jaxkern.ops.norm import layer_norm
 from jaxkern.pytree import node, static
 
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
-_ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
-    None: lambda x: x,
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "tanh": jnp.tanh,
     "sigmoid": jax.nn.sigmoid,
-    **{name: ACTIVATIONS[name] for name in ACTIVATIONS},
+    **ACTIVATIONS,
 }
 
 
 def activate(x: jax.Array, activation: str | None) -> jax.Array:
-    checks.one_of("activation", activation, list(_ACTIVATIONS))
-    return _ACTIVATIONS[activation](x)
+    checks.one_of("activation", activation, [None, *_ACTIVATIONS])
+    return _ACTIVATIONS[activation](x) if activation else x
 
 
 @node

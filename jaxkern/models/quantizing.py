@@ -69,11 +69,11 @@ def _with_small_tables(model: Model, fmt: Format | None) -> Model:
     words, head = cast(jax.Array, model.words), model.head
     dtype = model.blocks[0].dtype
     if isinstance(head, Head):
+        wanted = head.dtype or dtype
         if head.weight is None and fmt:
             head = dataclasses.replace(head, weight=words)
-        elif head.weight is None and head.dtype != dtype:
+        elif head.weight is None and wanted != dtype:
             dtype = words.dtype
-        wanted = head.dtype
         head = jax.tree.map(lambda leaf: jnp.asarray(leaf, wanted) if leaf.ndim > 1 else leaf, head)
     table = quantize_array(words, fmt) if fmt else jnp.asarray(words, dtype)
     return dataclasses.replace(model, words=table, head=head)

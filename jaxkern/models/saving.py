@@ -25,6 +25,11 @@ def _metadata(file: Any, path: Path) -> dict[str, str]:
     metadata = file.metadata() or {}
     if metadata.get("format") != "jaxkern" or not metadata.get("format_version", "").isdecimal():
         raise ValueError(f"{path} was not written by jaxkern.models.save")
+    if (version := int(metadata["format_version"])) > serial.VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this jaxkern reads up to {serial.VERSION}; "
+            "upgrade jaxkern"
+        )
     return metadata
 
 
@@ -36,7 +41,7 @@ def _require_room(path: Path) -> None:
             with open_safetensors(path) as file:
                 _metadata(file, path)
         except (OSError, ValueError) as error:
-            raise FileExistsError(f"{path} is no saved model, so it stays: {error}") from error
+            raise FileExistsError(f"save replaces only what it can read: {error}") from error
 
 
 def save(model: Model, folder: str | os.PathLike[str]) -> None:
@@ -67,11 +72,6 @@ def save(model: Model, folder: str | os.PathLike[str]) -> None:
 def read(path: Path) -> Model:
     with open_safetensors(path) as file:
         metadata = _metadata(file, path)
-        if (version := int(metadata["format_version"])) > serial.VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this jaxkern reads up to "
-                f"{serial.VERSION}; upgrade jaxkern"
-            )
         try:
             model = serial.decode(json.loads(metadata.get("model", "")), file.get_tensor)
             require_model("its content", model)

@@ -47,12 +47,13 @@ def _restored(stored: np.ndarray, dtype: np.dtype, shape: list[int]) -> np.ndarr
 
 def encode(value: Any, name: str, tensors: dict[str, np.ndarray]) -> Any:
     """Adds the arrays to `tensors`, each under its path from `name`."""
+    value = value.item() if isinstance(value, np.generic) else value  # It may be a static field.
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, bytes):
         tensors[name] = np.frombuffer(value, np.uint8)
         return {"bytes": name}
-    if isinstance(value, jax.Array | np.ndarray | np.number):
+    if isinstance(value, jax.Array | np.ndarray):
         tensors[name] = _stored(np.asarray(value))
         return {"tensor": name, "dtype": value.dtype.name, "shape": value.shape}
     if isinstance(value, np.dtype | type):

@@ -14,6 +14,7 @@ from jaxkern.models.modules import is_cross_encoder, read_modules
 from jaxkern.models.pooling import Pooling, Projection
 from jaxkern.models.weights import Weights
 
+_LANGUAGE_MODELS = ("MaskedLM", "CausalLM", "LMHeadModel", "PreTraining")
 _CLASSIFIERS = ("classifier", "classifier.out_proj", "score", "qa_outputs")
 
 
@@ -23,7 +24,6 @@ class Mapped(NamedTuple):
     model: Model  # Without a head, a tokenizer and a pooling of its own.
     weights: Weights
     padding_id: int
-    has_language_head: bool  # Whether it stores a tensor of one.
     language_head: Callable[[], Head]
     sequence_pooling: Callable[[], Pooling]
     ignored_id: int | None = None  # As in `SequenceHead`.
@@ -54,7 +54,7 @@ def _sequence_head(
 def read_head(checkpoint: Checkpoint, mapped: Mapped, param_dtype: np.dtype) -> Head | SequenceHead:
     """By `architectures`, since the classifiers of different tasks have the same tensors."""
     config, model, weights = checkpoint.config, mapped.model, mapped.weights
-    hidden, dtype = model.words.shape[1], model.blocks[0].dtype
+    hidden = model.words.shape[1]
     architectures = config.get("architectures", list, [])
     task = str(architectures[0]).rpartition("For")[2] if architectures else None
 
@@ -66,12 +66,13 @@ def read_head(checkpoint: Checkpoint, mapped: Mapped, param_dtype: np.dtype) -> 
         return _sequence_head(checkpoint, mapped.sequence_pooling(), mapped.ignored_id)
     if task == "TokenClassification":
         last = weights.projection(hidden, "classifier")
-        return Head(last.weight, last.bias, dtype=dtype, labels=_labels(config, len(last.weight)))
+        return Head(last.weight, last.bias, labels=_labels(config, len(last.weight)))
     if task == "QuestionAnswering":
         spans = weights.dense((2, hidden), "qa_outputs")
-        return Head(cast(jax.Array, spans.weight), spans.bias, dtype=dtype, labels=("start", "end"))
+        return Head(cast(jax.Array, spans.weight), spans.bias, labels=("start", "end"))
 
-    if not mapped.has_language_head and any(f"{name}.weight" in weights for name in _CLASSIFIERS):
+    is_language_model = task is not None and task.endswith(_LANGUAGE_MODELS)
+    if not is_language_model and any(f"{name}.weight" in weights for name in _CLASSIFIERS):
         raise ValueError(
             f"architectures in {config.path} is {architectures}, and jaxkern runs only classifiers "
             "ForSequenceClassification, ForTokenClassification and ForQuestionAnswering"

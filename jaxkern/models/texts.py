@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -90,11 +90,11 @@ def _finished(
 
 
 def _in_order(
-    run: Callable[[np.ndarray], jax.Array], batches: Iterator[TextBatch], hint: int, progress: bool
+    run: Callable[[np.ndarray], jax.Array], batches: Generator[TextBatch], hint: int, progress: bool
 ) -> np.ndarray:
     """`hint` is the likely number of texts, or 0."""
     result, count, bar = None, 0, None
-    with contextlib.ExitStack() as stack:
+    with contextlib.closing(batches), contextlib.ExitStack() as stack:
         if checks.flag("progress", progress) and hint != 1:
             options = {"unit": " texts", "delay": _SECONDS_WITHOUT_BAR, "leave": False}
             bar = stack.enter_context(extra("tqdm").tqdm(total=hint or None, **options))

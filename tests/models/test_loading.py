@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 import jaxkern as jk
 from tests.models import tiny
 from tests.models.tiny import IDS, REAL, TYPES
-from tests.oracles import BF16, F16, F32
+from tests.oracles import BF16, F16, F32, FP8
 
 
 @pytest.fixture
@@ -141,7 +141,12 @@ def test_a_config_that_would_change_the_result(tmp_path, config, message):
 
 
 @pytest.mark.parametrize(
-    "config", [{"scale_attn_weights": False}, {"scale_attn_by_inverse_layer_idx": True}]
+    "config",
+    [
+        {"scale_attn_weights": False},
+        {"scale_attn_by_inverse_layer_idx": True},
+        {"is_causal": False},
+    ],
 )
 def test_a_gpt2_config_that_would_change_the_result(tmp_path, config):
     with pytest.raises(ValueError, match=next(iter(config))):
@@ -158,6 +163,18 @@ def test_damaged_and_missing_files(folder):
         jk.models.load(folder)
     with pytest.raises(FileNotFoundError, match="no folder"):
         jk.models.load(folder / "elsewhere")
+
+
+def test_other_names_for_settings(tmp_path):
+    assert_matches_transformers(
+        tiny.write(tmp_path, "gpt2", n_head=4, num_attention_heads=2), "gpt2"
+    )
+
+
+def test_a_float8_checkpoint(tmp_path):
+    weights = {name: x.astype(FP8) for name, x in tiny.tensors().items()}
+    with pytest.raises(ValueError, match="F8_E4M3, so already quantized"):
+        jk.models.load(tiny.write(tmp_path, weights=weights))
 
 
 def test_an_adapter_is_not_left_out(folder):

@@ -89,6 +89,20 @@ def test_int4_takes_half_a_byte_and_views_are_stored_by_value(model, tmp_path):
     assert_identical(load(tmp_path), model)
 
 
+def test_numpy_scalars_in_static_fields(model, tmp_path):
+    tokenizer = dataclasses.replace(model.tokenizer, max_length=np.int64(8))
+    head = dataclasses.replace(model.head, labels=tuple(np.array(["a"])))
+    save(dataclasses.replace(model, tokenizer=tokenizer, head=head), tmp_path)
+    loaded = load(tmp_path)
+    assert (type(loaded.tokenizer.max_length), loaded.head.labels) == (int, ("a",))
+
+
+@pytest.mark.parametrize("architecture", ["bert", "gpt2"])
+def test_a_saved_model_changes_dtype_as_its_checkpoint_does(tmp_path, architecture):
+    save(load(tiny.write(tmp_path, architecture), F32), tmp_path / "saved")
+    assert_identical(load(tmp_path / "saved", BF16), load(tmp_path))
+
+
 def test_a_saved_model_in_other_dtypes(model, tmp_path):
     save(model, tmp_path)
     assert_allclose(embed(load(tmp_path, F32), TEXTS), tiny.recorded("embed", "deep"), atol=3e-5)
@@ -128,6 +142,7 @@ def test_other_files_stay(model, tmp_path):
         tiny.write,
         lambda folder: (folder / FILE).write_text("mine"),
         lambda folder: save_file({"mine": np.ones(1)}, folder / FILE),
+        lambda folder: save_file({}, folder / FILE, {"format": "jaxkern", "format_version": "9"}),
     ],
 )
 def test_it_neither_replaces_nor_hides_what_it_did_not_write(model, tmp_path, occupy):

@@ -71,3 +71,10 @@ def test_a_head_is_never_guessed(tmp_path, task, architectures, message):
     )
     with pytest.raises(ValueError, match=message):
         model.logits(IDS)
+
+
+def test_a_language_head_does_not_stand_in_for_an_unknown_classifier(tmp_path):
+    weights = tiny.tensors() | tiny.dense("classifier", 64, 2)
+    model = jk.models.load(tiny.write(tmp_path, weights=weights, architectures=["MyClassifier"]))
+    with pytest.raises(ValueError, match="MyClassifier"):
+        model.logits(IDS)

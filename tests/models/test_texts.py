@@ -56,6 +56,8 @@ def test_score_matches_sentence_transformers(tmp_path, name):
 
 def test_float32_is_not_rounded_to_tf32(scorer):
     with jax.default_matmul_precision(None):
+        text = texts._scores.lower(scorer, np.ones((2, 1, 16), np.int32), None).as_text()
+        assert text.count("stablehlo.dot_general") == text.count("[HIGHEST, HIGHEST]") > 0
         assert_allclose(score(scorer, PAIRS), tiny.recorded("score", "old key"), atol=3e-5)
 
 
@@ -205,7 +207,7 @@ def test_what_embed_refuses(embedder, given, options, message):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        (["a", "b", "c"], r"\(text, text\), got str at index 0"),
+        (["a", "b", "c"], r"\(text, text\).* got str at index 0"),
         ([("a", "b"), ("a", "b", "c")], "got 3 texts at index 1"),
         ([("a", "b"), "ab"], "got str at index 1"),
         ([("a", float("nan"))], "got float at index 0"),
@@ -232,7 +234,7 @@ def test_score_needs_a_sequence_classifier(embedder):
         ([], "no Pooling module"),
         ([("Pooling", None, None)], "1_Pooling has no config.json"),
         ([pooling(pooling_mode="median")], "pooling mode must be.*'median'"),
-        ([pooling(), dense(64, 8, "Mish")], "activation_function.*'Mish'"),
+        ([pooling(), dense(64, 8, "Mish")], "activation must be.*Mish"),
         ([pooling(), dense(64, 64, use_residual=True)], "use_residual"),
         ([pooling(), dense(32, 8)], r"linear.weight must have shape \(8, 64\)"),
         ([pooling(), (*dense(64, 8)[:2], None), NORMALIZE], "2_Dense has no model.*pickle"),
@@ -257,3 +259,32 @@ def test_a_transformer_in_a_folder_of_its_own(tmp_path):
     pipelines.add_modules(tmp_path, *pipelines.EMBEDDERS["normalized"], transformer=inner.name)
     vectors = embed(jk.models.load(tmp_path, dtype=F32), TEXTS)
     assert_allclose(vectors, tiny.recorded("embed", "normalized"), atol=3e-5)
+
+
+@pytest.mark.parametrize("name", ["modules.json", "sentence_bert_config.json"])
+def test_a_broken_link_is_not_taken_for_no_file(tmp_path, name):
+    (pipelines.write_embedder(tmp_path, "dense") / name).unlink()
+    (tmp_path / name).symlink_to("blobs/missing")
+    with pytest.raises(ValueError, match=f"{name} is a broken link"):
+        jk.models.load(tmp_path)
+
+
+def test_modules_that_lost_their_list_are_not_left_out(tmp_path):
+    (pipelines.write_embedder(tmp_path, "normalized") / "modules.json").unlink()
+    with pytest.raises(ValueError, match=r"no modules\.json"):
+        embed(jk.models.load(tmp_path), TEXTS)
+
+
+def test_an_unknown_activation_stops_only_score(tmp_path):
+    setting = {"activation_fn": "torch.nn.Softplus"}
+    model = jk.models.load(tiny.write_classifier(tmp_path, sentence_transformers=setting))
+    assert model.logits(tiny.IDS).shape == (4, 3)
+    with pytest.raises(ValueError, match="Softplus"):
+        score(model, PAIRS)
+
+
+def test_an_error_leaves_no_threads(embedder):
+    before = threading.active_count()
+    with pytest.raises(ValueError, match="implementation") as kept:
+        embed(embedder, ["a cat"] * 20_000, progress=False, implementation="tpu")
+    assert kept.traceback and threading.active_count() == before

@@ -54,6 +54,8 @@ def test_the_length_limit_is_the_models_and_not_that_of_tokenizer_json(folder):
     assert len(ids_of(folder, "cat " * 50)) == 7
     dump(folder, "sentence_bert_config", max_seq_length=10)
     assert ids_of(folder, "cat " * 50) == [2, *[5] * 8, 3]
+    dump(folder, "sentence_bert_config", max_seq_length=10, tokenizer_args={"model_max_length": 5})
+    assert len(ids_of(folder, "cat " * 50)) == 5
 
 
 _SPECIAL = {"cls": ["[CLS]", 2], "sep": ["[SEP]", 3]}
@@ -140,6 +142,20 @@ def test_vocab_json_and_merges(tmp_path, architecture, expected):
     dump(tmp_path, "vocab", **{word: i for i, word in enumerate(words)})
     (tmp_path / "merges.txt").write_text("#version: 0.2\na t\nĠ c\n", encoding="utf-8")
     assert ids_of(tmp_path, "at c") == expected
+    dump(tmp_path, "tokenizer_config", add_bos_token=True, tokenizer_class="GPT2Tokenizer")
+    with pytest.raises(ValueError, match="add_bos_token"):
+        ids_of(tmp_path, "at c")
+
+
+def test_a_truncated_vocab_txt(folder, vocabulary):
+    words = {"bert.embeddings.word_embeddings.weight": np.zeros((2000, 64), np.float32)}
+    (
+        tiny.write(folder, weights=tiny.tensors() | words, vocab_size=2000) / "tokenizer.json"
+    ).unlink()
+    assert ids_of(folder, "cat") == [2, 5, 3]
+    vocabulary.write_bytes(vocabulary.read_bytes()[:-3])
+    with pytest.raises(ValueError, match=r"vocab\.txt is truncated"):
+        ids_of(folder, "cat")
 
 
 @pytest.mark.parametrize(
@@ -148,6 +164,8 @@ def test_vocab_json_and_merges(tmp_path, architecture, expected):
         ({"tokenizer_class": "BertJapaneseTokenizer"}, "which BertJapaneseTokenizer needs"),
         ({"tokenizer_class": "GPT2Tokenizer"}, "nor vocab.json and merges.txt"),
         ({"do_basic_tokenize": False}, "do_basic_tokenize"),
+        ({"split_special_tokens": True}, "split_special_tokens"),
+        ({"unk_token": "<unk>"}, "does not have the unk_token"),
     ],
 )
 def test_a_tokenizer_that_cannot_be_built_leaves_the_model(folder, vocabulary, config, message):
@@ -164,6 +182,11 @@ def test_settings_override_tokenizer_json(folder):
     assert not jk.models.load(folder).tokenize("a", "cat")[2].any()
     dump(folder, "sentence_bert_config", do_lower_case=True)
     assert ids_of(folder, "Cat") == [2, 5, 3]
+
+
+def test_special_tokens_that_tokenizer_json_does_not_list(folder):
+    dump(folder, "tokenizer_config", additional_special_tokens=["##s"])
+    assert ids_of(folder, "a ##s [SEP]") == [2, 8, 10, 3, 3]
 
 
 def test_a_truncated_tokenizer_stops_the_load(folder):
