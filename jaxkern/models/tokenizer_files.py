@@ -79,7 +79,7 @@ def _lines(path: Path, rows: int) -> list[str]:
     *lines, last = read_text(path).split("\n")  # Some tokens are Unicode's other line breaks.
     if last and len(lines) < rows - _MOST_UNUSED_ROWS:
         raise ValueError(f"{path} is truncated: it stops within line {len(lines) + 1} of {rows}")
-    return [*lines, last] if last else lines
+    return [line.rstrip(" \t") for line in ([*lines, last] if last else lines)]
 
 
 def _word_pieces(folder: Path, config: Config, rows: int) -> dict[str, Any]:

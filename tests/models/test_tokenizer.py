@@ -115,7 +115,9 @@ def test_vocab_txt_with_its_own_letter_case(folder, vocabulary, config, cat):
 
 
 def test_vocab_txt_as_windows_saves_it(folder, vocabulary):
-    vocabulary.write_text(vocabulary.read_text("utf-8"), encoding="utf-8-sig", newline="\r\n")
+    vocabulary.write_text(
+        vocabulary.read_text("utf-8").replace("\n", " \n"), encoding="utf-8-sig", newline="\r\n"
+    )
     assert ids_of(folder, "[PAD] mats [MASK]") == [2, 0, 9, 10, 11, 3]
     vocabulary.write_text(vocabulary.read_text("utf-8-sig"), encoding="utf-16")
     with pytest.raises(ValueError, match=r"vocab\.txt is not UTF-8"):
