@@ -29,6 +29,17 @@ def decode(x: Operand) -> jax.Array:
     return values if x.offset is None else values + spread(x.offset, x.group_size, x.shape[-1])
 
 
+def for_matmul(x: Operand, values: jax.Array | None = None) -> jax.Array:
+    """`values` made from `x`, by default its decoded ones, as an operand of XLA's matmul.
+
+    At full float32 precision on a GPU, that gives wrong sums if it reads the int4 codes itself.
+    """
+    values = decode(x) if values is None else values
+    if x.dtype == checks.INT4 and jax.default_matmul_precision.value:
+        return jax.lax.optimization_barrier(values)
+    return values
+
+
 @jax.jit
 def relative_error(got: Operand, expected: Operand, where: Any = True) -> jax.Array:
     """`|got - expected| / |expected|` where `where` is true, and 0 if they are the same."""

@@ -61,9 +61,10 @@ def _product(x: Operand, weight: Operand) -> jax.Array:
         dtype = accumulator = checks.F32
     else:  # Every code is exact in every float dtype.
         dtype, accumulator = next(iter(floats), checks.BF16), checks.F32
-    product = jnp.einsum(
-        "...k,nk->...n", left.astype(dtype), right.astype(dtype), preferred_element_type=accumulator
-    ).astype(jnp.float32)
+    left = codec.for_matmul(x, left.astype(dtype))
+    right = codec.for_matmul(weight, right.astype(dtype))
+    product = jnp.einsum("...k,nk->...n", left, right, preferred_element_type=accumulator)
+    product = product.astype(jnp.float32)
     if row_scale is not None:
         product *= row_scale
     return product if column_scale is None else product * column_scale[:, 0]

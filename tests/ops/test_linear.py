@@ -175,6 +175,19 @@ def test_nan_stays_in_its_row(run, rows):
     assert_array_equal(np.isnan(out).any(-1), np.arange(rows) == 3)
 
 
+@pytest.mark.parametrize("group_size", [None, 8])
+@pytest.mark.parametrize("x_kind", ["f32", "bf16"])
+@pytest.mark.parametrize("depth", [16, 64])
+def test_int4_weights_that_xla_would_fuse_into_its_matmul(x_kind, group_size, depth):
+    x = stored(normal("x", 32, depth), x_kind)
+    fmt = jk.Format(oracles.INT4, group_size=group_size, symmetric=group_size is None)
+    weight = jk.quantize(stored(normal("weight", 16, depth), "f32"), fmt)
+    bias = stored(normal("bias", 16), "f32")
+    f = jax.jit(functools.partial(jk.linear, out_format=F32, implementation="xla"))
+    assert_rounded(f(x, weight, bias), oracles.linear(x, weight, bias), SLACK)
+    assert "optimization_barrier" in f.lower(x, weight, bias).as_text()
+
+
 MIXED = ["f32", *INPUTS, "int4-asymmetric"]
 
 
