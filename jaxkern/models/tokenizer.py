@@ -113,7 +113,8 @@ class _Splitter:
             if not (own and starts):
                 raise ValueError("the tokenizer's post_processor does not keep its texts in order")
             edges += [starts[0], starts[0] + len(own)]
-        return _Template(np.int32(ids), np.int32(sample.type_ids), [*edges, len(ids)])
+        values = np.array([ids, sample.type_ids], np.int32)
+        return _Template(values[0], values[1], [*edges, len(ids)])
 
 
 _splitter = functools.lru_cache(maxsize=8)(_Splitter)
