@@ -62,16 +62,16 @@ def read_modules(
     if len(checkpoint.modules) < 2:
         raise ValueError("modules.json has no Pooling module")
     _, pooling, *others = (module for module in checkpoint.modules if module.kind != "Dropout")
-    config, stages = _config(pooling), []
-    width = hidden * len(_modes(config))
+    config = _config(pooling)
+    modes, stages = _modes(config), []
+    width = hidden * len(modes)
     for module in others:
-        stages.append(
-            stage := _stage(module, width, output if module is others[-1] else _VECTOR, dtype)
-        )
+        stage = _stage(module, width, output if module is others[-1] else _VECTOR, dtype)
+        stages.append(stage)
         width = len(stage.weight) if isinstance(stage, Projection) else width
     pipeline = checkpoint.pipeline_config
     kept = pipeline.whole("truncate_dim", None) if "truncate_dim" in pipeline else None
-    return Pooling(tuple(stages), tuple(_modes(config)), config.flag("include_prompt", True), kept)
+    return Pooling(tuple(stages), tuple(modes), config.flag("include_prompt", True), kept)
 
 
 def is_cross_encoder(checkpoint: Checkpoint) -> bool:

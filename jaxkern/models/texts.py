@@ -211,10 +211,8 @@ def score(
     is_bare = isinstance(pairs, str) or (len(first) == 2 and all(isinstance(x, str) for x in first))
     if is_bare:
         first, hint = [first], 1
-    size = (
-        1 if first and not isinstance(first[0], str) and operator.length_hint(first[0]) == 1 else 2
-    )
-    columns = chunks("pairs", itertools.chain(first, rest), size)
+    are_single = first and not isinstance(first[0], str) and operator.length_hint(first[0]) == 1
+    columns = chunks("pairs", itertools.chain(first, rest), 1 if are_single else 2)
     scores = _in_order(
         lambda tokens: _scores(model, tokens, implementation),
         text_batches(model, tokenizer, columns, _sized(model, batch_size, implementation), prompt),
