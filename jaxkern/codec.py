@@ -17,27 +17,24 @@ def spread(term: jax.Array, group_size: int | None, width: int) -> jax.Array:
     return jnp.repeat(term, group_size, axis=-1)[..., :width]
 
 
+def codes_of(q: QArray) -> jax.Array:
+    """Its codes, in a form that XLA's matmul can safely read.
+
+    On a GPU, XLA fuses int4 into a matmul. With a short last group its compiler then crashes, and
+    at full float32 precision the sums are wrong (JAX 0.11.2).
+    """
+    has_short_group = q.group_size and q.shape[-1] % q.group_size
+    if q.dtype == checks.INT4 and (has_short_group or jax.default_matmul_precision.value):
+        return jax.lax.optimization_barrier(q.qvalue.astype(jnp.int8))
+    return q.qvalue
+
+
 def decode(x: Operand) -> jax.Array:
     """The float32 values of a float array or a QArray."""
     if not isinstance(x, QArray):
         return x.astype(jnp.float32)
-    codes = x.qvalue
-    if x.dtype == checks.INT4 and x.group_size and x.shape[-1] % x.group_size:
-        # XLA's GPU compiler crashes if it fuses int4 with a short last group into a matmul.
-        codes = jax.lax.optimization_barrier(codes.astype(jnp.int8))
-    values = codes.astype(jnp.float32) * spread(x.scale, x.group_size, x.shape[-1])
+    values = codes_of(x).astype(jnp.float32) * spread(x.scale, x.group_size, x.shape[-1])
     return values if x.offset is None else values + spread(x.offset, x.group_size, x.shape[-1])
-
-
-def for_matmul(x: Operand, values: jax.Array | None = None) -> jax.Array:
-    """`values` made from `x`, by default its decoded ones, as an operand of XLA's matmul.
-
-    At full float32 precision on a GPU, that gives wrong sums if it reads the int4 codes itself.
-    """
-    values = decode(x) if values is None else values
-    if x.dtype == checks.INT4 and jax.default_matmul_precision.value:
-        return jax.lax.optimization_barrier(values)
-    return values
 
 
 @jax.jit

@@ -49,7 +49,7 @@ class DotProductAttention(AttentionOp):
     def reference(self) -> dict[str, jax.Array]:
         inputs: list[Any] = list(self._inputs.values())
         if any(isinstance(x, QArray) for x in inputs):
-            inputs = list(map(codec.for_matmul, inputs))
+            inputs = list(map(codec.decode, inputs))
         return self.attend(*inputs)
 
     def obstacle(self, card: Card) -> str | None:

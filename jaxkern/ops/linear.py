@@ -34,7 +34,7 @@ def _factored(x: Operand) -> tuple[jax.Array, jax.Array | None]:
     if not isinstance(x, QArray):
         return x, None
     if x.offset is None and x.scale.shape[-1] == 1:
-        return x.qvalue, x.scale
+        return codec.codes_of(x), x.scale
     return codec.decode(x), None
 
 
@@ -61,8 +61,7 @@ def _product(x: Operand, weight: Operand) -> jax.Array:
         dtype = accumulator = checks.F32
     else:  # Every code is exact in every float dtype.
         dtype, accumulator = next(iter(floats), checks.BF16), checks.F32
-    left = codec.for_matmul(x, left.astype(dtype))
-    right = codec.for_matmul(weight, right.astype(dtype))
+    left, right = left.astype(dtype), right.astype(dtype)
     product = jnp.einsum("...k,nk->...n", left, right, preferred_element_type=accumulator)
     product = product.astype(jnp.float32)
     if row_scale is not None:

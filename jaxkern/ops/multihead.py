@@ -141,7 +141,7 @@ def _linear_layout(weight: Operand, hidden: int) -> Operand:
     if has_one_scale(weight):
         return QArray(weight.qvalue.reshape(hidden, -1).T, weight.scale.reshape(()))
     # Its groups run across the contracted axis, so no scale can wait until after the product.
-    return codec.for_matmul(jax.lax.stop_gradient(weight)).reshape(hidden, -1).T
+    return codec.decode(jax.lax.stop_gradient(weight)).reshape(hidden, -1).T
 
 
 def multihead_attention(
