@@ -29,8 +29,7 @@ if("$ENV{JAXKERN_BUILD}" STREQUAL "pypi-nvcc")
   link_directories("${toolkit}/lib")
 endif()
 
-# Hopper has its own float8 conversions, and its PTX serves newer cards.
-set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each library below names its own.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
@@ -48,6 +47,8 @@ add_library(
   ffi/convert/convert.cu
   ffi/convert/pack.cu
   ffi/convert/small_groups.cu
+  ffi/linear/few_rows/linear.cu
+  ffi/linear/few_rows/linear_skip_layer_norm.cu
   ffi/norm/any.cu
   ffi/norm/int8.cu
   ffi/norm/norm.cu
@@ -56,21 +57,34 @@ add_library(
   ffi/tokens/select.cu
   ffi/tokens/sort.cu)
 
-add_library(hopper OBJECT ffi/attention/hopper/tf32.cu ffi/linear/few_rows/linear.cu
-                          ffi/linear/few_rows/linear_skip_layer_norm.cu)
-# Compiles the template `op`, of the header with that name in `folder`, for each further argument.
-function(instantiate folder op)
-  foreach(dtype ${ARGN})
-    configure_file(ffi/common/hopper/instance.cu.in ${op}_${dtype}.cu @ONLY)
-    target_sources(hopper PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/${op}_${dtype}.cu")
+add_library(hopper OBJECT ffi/attention/hopper/tf32.cu)
+
+# Compiles the template `function`, of the header with its name in `folder`, for each further
+# argument. That is a dtype, or several with a hyphen between them.
+function(instantiate kernels folder function)
+  string(REGEX REPLACE ".*/" "" namespace ${folder})
+  foreach(dtypes ${ARGN})
+    string(REPLACE "-" ", DType::k" arguments DType::k${dtypes})
+    set(source "${CMAKE_CURRENT_BINARY_DIR}/${namespace}_${function}_${dtypes}.cu")
+    configure_file(ffi/common/instance.cu.in "${source}" @ONLY)
+    target_sources(${kernels} PRIVATE "${source}")
   endforeach()
 endfunction()
-instantiate(linear linear F8 I8 BF16 F16)
-instantiate(linear linear_skip_layer_norm F8 I8 BF16 F16)
-instantiate(attention attention BF16 F16)
-instantiate(attention projected_attention F8 I8 BF16 F16)
+instantiate(portable linear/portable linear F8 I8 BF16 F16)
+instantiate(portable linear/weight_only on_mma BF16-I4 BF16-I8 F16-I4 F16-I8)
+instantiate(hopper linear/weight_only on_wgmma BF16-I4 BF16-I8 F16-I4 F16-I8)
+instantiate(hopper linear/hopper linear F8 I8 BF16 F16)
+instantiate(hopper linear/hopper linear_skip_layer_norm F8 I8 BF16 F16)
+instantiate(hopper attention/hopper attention BF16 F16)
+instantiate(hopper attention/hopper projected_attention F8 I8 BF16 F16)
 target_compile_definitions(hopper PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
-set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+
+# float8 instructions begin with 8.9. Hopper's PTX gives the code for 12.0, which saves a pass of the
+# compiler, and the driver compiles it for other new cards.
+target_compile_options(
+  portable PRIVATE -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_89,code=sm_89
+                   "-gencode=arch=compute_90,code=[sm_90,sm_120,compute_90]")
+target_compile_options(hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 
 foreach(kernels portable hopper)
   target_include_directories(${kernels} SYSTEM PRIVATE "${cutlass_include}")

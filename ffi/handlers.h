@@ -25,6 +25,7 @@ void run_sample_tokens(const Call& call);
 void run_scatter_tokens(const Call& call);
 void run_skip_layer_norm(const Call& call);
 void run_sort_tokens(const Call& call);
+void run_weight_only_linear(const Call& call);
 
 struct Handler {
   std::string_view name;  // Its custom call is jaxkern_<name>.
@@ -48,6 +49,7 @@ inline constexpr Handler kHandlers[] = {
     {"scatter_tokens", run_scatter_tokens},
     {"skip_layer_norm", run_skip_layer_norm},
     {"sort_tokens", run_sort_tokens},
+    {"weight_only_linear", run_weight_only_linear},
 };
 
 Product read_product(const Call& call);

@@ -8,6 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from jaxkern import interop, models
 from jaxkern.block import Block, Dense, Norm
 from jaxkern.chains import chain
+from jaxkern.dispatch import plan_for
 from jaxkern.explanation import Explanation, Step, explain
 from jaxkern.formats import Format
 from jaxkern.ops.attention import dot_product_attention
@@ -51,6 +52,7 @@ __all__ = [
     "models",
     "multihead_attention",
     "pack_tokens",
+    "plan_for",
     "quantize",
     "quantize_blocks",
     "sample_tokens",

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxkern import dispatch, linker
+from jaxkern import linker
 from jaxkern.primitive import Call, moving_tangents, replaced
 
 P = ParamSpec("P")
@@ -59,7 +59,7 @@ def _as_launches(equation: JaxprEqn, *operands: Any) -> Sequence[Any]:
     call = equation.params.get("call")
     if isinstance(call, Call):
         op = call.op([atom.aval for atom in equation.invars])
-        if not dispatch.why_fallback(op, call.implementation, "cuda"):
+        if not call.why_fallback(op, "cuda"):
             return call.kernel(*map(jax.numpy.asarray, operands))
     return linker.rebind(equation, *operands)
 

@@ -1,7 +1,10 @@
 """The one place that chooses between an op's kernel and its fallback."""
 
+import contextlib
 import dataclasses
 import functools
+import os
+import re
 import warnings
 from typing import Any, Protocol
 
@@ -10,12 +13,21 @@ import jax
 from jaxkern import extension
 
 IMPLEMENTATIONS = (None, "cuda", "xla")
+Capability = tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    capability: tuple[int, int]
+    capability: Capability
     multiprocessors: int
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
+
+    @property
+    def has_float8(self) -> bool:
+        return self.capability >= (8, 9)
 
     def __str__(self) -> str:
         return "compute capability {}.{}".format(*self.capability)
@@ -34,9 +46,39 @@ def local_card() -> Card | None:
     return Card((major, minor), device.core_count)
 
 
+def _capability(name: str, value: Any) -> Capability | None:
+    if value is None:
+        return None
+    text = ".".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    if not (parts := re.fullmatch(r"(\d+)\.(\d)", text, re.ASCII)):
+        raise ValueError(f'{name} must be a compute capability such as "8.6", got {value!r}')
+    return int(parts[1]), int(parts[2])
+
+
+_VARIABLE = "JAXKERN_PLAN_FOR"
+_planned = jax.make_user_context(_capability(_VARIABLE, os.environ.get(_VARIABLE) or None))
+
+
+def plan_for(capability: str | Capability | None) -> contextlib.AbstractContextManager[Any]:
+    """Ops that are traced in this context choose their kernels as on another kind of card.
+
+    An H100 can run the kernels of every other card. The environment variable `JAXKERN_PLAN_FOR`
+    sets the default for a whole process.
+
+    Args:
+        capability: Such as "8.0" for an A100, or None for the local card.
+    """
+    return _planned(_capability("capability", capability))
+
+
+def planned() -> Capability | None:
+    return _planned.value
+
+
 def target_card() -> Card:
     """A lowering is not told its card, so it plans for the local one, else for Hopper."""
-    return local_card() or HOPPER
+    card = local_card() or HOPPER
+    return Card(planned() or card.capability, card.multiprocessors)
 
 
 def platform_of(tree: Any) -> str:
@@ -52,19 +94,23 @@ def platform_of(tree: Any) -> str:
 class Plannable(Protocol):
     def obstacle(self, card: Card) -> str | None: ...
 
+    def drawback(self, card: Card) -> str | None: ...
 
-def why_fallback(
-    op: Plannable, implementation: str | None, platform: str, card: Card | None = None
-) -> str | None:
+
+def why_fallback(op: Plannable, implementation: str | None, platform: str) -> str | None:
     """Why this call runs its reference, or None if it runs its kernel."""
     if implementation == "xla":
         return 'implementation="xla" was asked for'
     if platform != "cuda":
         return f"the program runs on {platform}, and the kernels need an NVIDIA GPU"
-    card = card or target_card()
-    if card.capability < (8, 0):
-        return f"the kernels need compute capability 8.0, and the card has {card}"
-    return _installation_problem() or op.obstacle(card)
+    card, local = target_card(), local_card()
+    for each in (card, local or card):
+        if each.capability < (8, 0):
+            return f"the kernels need compute capability 8.0, and the card has {each}"
+    if local and (card.is_hopper > local.is_hopper or card.has_float8 > local.has_float8):
+        return f"the plan is for {card}, and a card of {local} cannot run all of its kernels"
+    reason = _installation_problem() or op.obstacle(card)
+    return reason or (None if implementation else op.drawback(card))
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def _steps(jaxpr: Any, platform: str) -> Iterator[Step]:
         if isinstance(call, Call):
             avals = [operand.aval for operand in equation.invars]
             op = call.op(avals)
-            reason = dispatch.why_fallback(op, call.implementation, platform)
+            reason = call.why_fallback(op, platform)
             parts = []
             if reason and op.is_fused:
                 shapes = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)

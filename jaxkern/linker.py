@@ -64,7 +64,7 @@ def _view_offset(equation: JaxprEqn) -> int | None:
     if primitive not in (*reshapes, primitives.slice_p) or isinstance(equation.invars[0], Literal):
         return None
     whole, part = _avals([equation.invars[0], *equation.outvars])
-    if whole.dtype.name not in _DTYPES or whole.dtype.name == "int4":
+    if whole.dtype.name not in _DTYPES:
         return None
     if primitive in reshapes:
         order = list(params.get("broadcast_dimensions") or params.get("dimensions") or ())
@@ -72,8 +72,9 @@ def _view_offset(equation: JaxprEqn) -> int | None:
         return 0 if part.size == whole.size and not transposes else None
     if not part.ndim or part.shape[1:] != whole.shape[1:] or set(params["strides"] or ()) - {1}:
         return None
-    offset = params["start_indices"][0] * math.prod(whole.shape[1:]) * whole.dtype.itemsize
-    return offset if offset % 16 == 0 or part.size == 1 else None
+    skipped = params["start_indices"][0] * math.prod(whole.shape[1:])
+    offset, bits = divmod(skipped * jax.dtypes.itemsize_bits(whole.dtype), 8)
+    return offset if not bits and (offset % 16 == 0 or part.size == 1) else None
 
 
 def _needed(jaxpr: Any) -> list[JaxprEqn]:

@@ -1,7 +1,8 @@
 """Turns the description of an op into a JAX primitive with all of its rules."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -51,6 +52,10 @@ class Op:
         """Why no kernel can run this call on `card`, or None if one can."""
         raise NotImplementedError
 
+    def drawback(self, card: dispatch.Card) -> str | None:
+        """Why its kernel runs only if "cuda" is asked for, or None if it is the default."""
+        return None
+
     def launch(self, card: dispatch.Card) -> Outputs:
         """Traces the custom calls."""
         raise NotImplementedError
@@ -66,7 +71,7 @@ class Op:
     def bind(self, implementation: str | None) -> Outputs:
         checks.one_of("implementation", implementation, dispatch.IMPLEMENTATIONS)
         leaves, tree = jax.tree.flatten(self)
-        call = Call(tree, implementation, jax.default_matmul_precision.value)
+        call = Call(tree, implementation, jax.default_matmul_precision.value, dispatch.planned())
         outputs = self.primitive.bind(*_vary_together(leaves), call=call)
         return jax.tree.unflatten(jax.tree.structure(_abstract_results(self)), outputs)
 
@@ -76,25 +81,36 @@ class Call(NamedTuple):
 
     tree: Any
     implementation: str | None
-    precision: str | None  # The setting at trace time, which may be over when lowering starts.
+    # The settings at trace time, which may be over when lowering starts.
+    precision: str | None
+    planned: dispatch.Capability | None
 
     def op(self, leaves: Sequence[Any]) -> Op:
         return self.tree.unflatten(leaves)
 
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        with jax.default_matmul_precision(self.precision), dispatch.plan_for(self.planned):
+            yield
+
+    def why_fallback(self, op: Op, platform: str) -> str | None:
+        with self._settings():
+            return dispatch.why_fallback(op, self.implementation, platform)
+
     def fallback(self, *leaves: jax.Array) -> list[jax.Array]:
         op = self.op(leaves)
-        with jax.default_matmul_precision(self.precision), jax.numpy_rank_promotion("allow"):
+        with self._settings(), jax.numpy_rank_promotion("allow"):
             values = op.reference()
             return jax.tree.leaves(
                 {name: result.format.encode(values[name]) for name, result in op.results().items()}
             )
 
     def kernel(self, *leaves: jax.Array) -> list[jax.Array]:
-        with jax.default_matmul_precision(self.precision):
+        with self._settings():
             return jax.tree.leaves(self.op(leaves).launch(dispatch.target_card()))
 
     def split(self, *leaves: jax.Array) -> list[jax.Array]:
-        with jax.default_matmul_precision(self.precision):
+        with self._settings():
             return jax.tree.leaves(self.op(leaves).split(self.implementation))
 
     def __repr__(self) -> str:
@@ -154,7 +170,7 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
 def _lower(for_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
     op = call.op(context.avals_in)
     others = [platform for platform in context.module_context.platforms if platform != "cuda"]
-    reason = dispatch.why_fallback(op, call.implementation, "cuda" if for_cuda else others[0])
+    reason = call.why_fallback(op, "cuda" if for_cuda else others[0])
     if reason and call.implementation == "cuda":
         raise ValueError(f'{op.name} cannot run with implementation="cuda": {reason}')
 

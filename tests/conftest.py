@@ -46,8 +46,14 @@ def gpu(kernels):
 @pytest.fixture
 def hopper(gpu):
     """For tests that choose one of its tilings."""
-    if dispatch.local_card() != dispatch.HOPPER:
+    if not dispatch.local_card() == dispatch.target_card() == dispatch.HOPPER:
         pytest.skip("needs a Hopper with all of its multiprocessors")
+
+
+@pytest.fixture
+def portable():
+    with dispatch.plan_for("8.9" if dispatch.target_card().is_hopper else dispatch.planned()):
+        yield
 
 
 @pytest.fixture(params=["xla", "cuda"])
@@ -60,6 +66,10 @@ def run(request):
 
 
 def runner(request, implementation):
+    """ "portable" is "cuda", as planned for a card other than Hopper."""
+    if implementation == "portable":
+        request.getfixturevalue("portable")
+        implementation = "cuda"
     if implementation == "cuda":
         request.getfixturevalue("kernels")
 
@@ -67,14 +77,13 @@ def runner(request, implementation):
         bound = functools.partial(f, *args, **kwargs, implementation=implementation)
         if implementation == "xla":
             return bound()
-        card = dispatch.local_card()
-        if card is None:
+        if dispatch.local_card() is None:
             jax.jit(bound).trace().lower(lowering_platforms=("cuda",))
             pytest.skip("lowered for CUDA; running it needs an NVIDIA GPU")
         try:
             return bound()
         except ValueError as error:
-            if card.capability != dispatch.HOPPER.capability and "needs Hopper" in str(error):
+            if not dispatch.target_card().has_float8 and "float8 matmul needs" in str(error):
                 pytest.skip(str(error))
             raise
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxkern as jk
-from tests.oracles import FP8, grouped, normal, stored
+from tests.oracles import FP8, grouped, in_groups, normal, stored
 
 BATCH = 4
 
@@ -33,6 +33,7 @@ def examples(kind="bf16", codes="fp8"):
     x, q = make("x", BATCH, 6, 64), make("q", BATCH, 6, 64, kind=codes)
     norm = {"gamma": make("gamma", 64), "beta": make("beta", 64)}
     weight = {"weight": make("weight", 64, 64, kind=codes), "bias": make("bias", 64)}
+    nibbles = in_groups(normal("weight", 64, 64, deviation=0.25), grouped("int4-asymmetric", 32))
     heads = {name: make(name, BATCH, 6, 2, 32) for name in ("query", "key", "value")}
     ids = np.arange(BATCH * 6, dtype=np.int32).reshape(BATCH, 6)
     table = {"table": make("table", 20, 64, kind=codes)}
@@ -74,6 +75,9 @@ def examples(kind="bf16", codes="fp8"):
             ["pack_tokens"],
         ),
         "linear": Example(jk.linear, {"x": q}, weight, {"activation": "gelu_erf"}, ["linear"]),
+        "linear-weight-only": Example(
+            jk.linear, {"x": x}, {"weight": nibbles}, {}, ["weight_only_linear"]
+        ),
         "linear_skip_layer_norm": Example(
             jk.linear_skip_layer_norm,
             {"x": q, "skip": x},

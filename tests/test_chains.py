@@ -9,7 +9,9 @@ from numpy.testing import assert_array_equal
 
 import jaxkern as jk
 from jaxkern import launch, linker
+from jaxkern.ops import tiling
 from tests.examples import examples
+from tests.ops.matmuls import forced
 from tests.oracles import BF16, FP8, INT4, INT8, exact, normal, stored
 from tests.test_dispatch import lowered_for_cuda
 
@@ -92,6 +94,14 @@ def test_steps_share_their_memory_and_read_slices_in_place(kernels, monkeypatch)
     assert re.findall(r"= stablehlo\.(\w+) (\S+)\(", text) == [("custom_call", "@jaxkern_chain")]
     assert len(re.findall(r"tensor<\d+xui8>", text)) == 3  # Two for x by turns, and the spare.
     assert "slice" not in text
+
+
+def test_a_grid_whose_bytes_of_prefetch_would_overflow(hopper, monkeypatch):
+    """2**19 blocks, each of which could fetch 2**13 bytes at a time."""
+    x, weight = (jk.QArray(jnp.ones((rows, 16), jnp.int8), 1) for rows in (2**18, 2**13))
+    f = jk.chain(lambda *args: jk.linear(*args, out_format=jk.Format(jnp.int8, scale=1)).qvalue)
+    with forced(monkeypatch, "for_linear", tiling.Tiling(64, 64, hopper=False)):
+        assert (jax.jit(f)(x, weight)[:: 2**10] == 16).all()
 
 
 def test_keys_and_unused_ops(kernels):

@@ -1,5 +1,6 @@
 """The choice between kernel and fallback, and what each op lowers to. None of it needs a GPU."""
 
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from numpy.testing import assert_array_equal
 import jaxkern as jk
 from jaxkern import dispatch, extension
 from tests.examples import NAMES, examples
-from tests.oracles import BF16, INT8
+from tests.oracles import BF16, FP8, INT8
 
 
 def lowered_for_cuda(f, *args):
@@ -22,19 +23,20 @@ def lowered_for_cuda(f, *args):
 
 
 @pytest.fixture
-def plan_for(monkeypatch, kernels):
+def on_card(monkeypatch, kernels):
     def choose(card):
         monkeypatch.setattr(dispatch, "local_card", lambda: card)
         monkeypatch.setattr(extension.module, "driver_version", lambda: 13000)
         dispatch._installation_problem.cache_clear()
 
-    yield choose
+    with jk.plan_for(None):
+        yield choose
     dispatch._installation_problem.cache_clear()
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_op_lowers_to_its_custom_call_and_moves_no_data(plan_for, name):
-    plan_for(dispatch.HOPPER)
+def test_each_op_lowers_to_its_custom_call_and_moves_no_data(on_card, name):
+    on_card(dispatch.HOPPER)
     example = examples()[name]
     text = lowered_for_cuda(example, example.batched, example.shared)
     assert re.findall(r"custom_call @jaxkern_(\w+)", text) == example.handlers
@@ -52,7 +54,9 @@ def test_xla_never_lowers_to_a_kernel(name):
 
 X = np.ones((2, 4, 2, 32), BF16)
 UNSUPPORTED = {
-    "weight is int4": lambda **kw: jk.linear(X, jk.QArray(np.ones((8, 32), jnp.int4), 1), **kw),
+    "weight is int4": lambda **kw: jk.linear(
+        X.astype(np.float32), jk.QArray(np.ones((8, 32), jnp.int4), 1), **kw
+    ),
     "x is asymmetric": lambda **kw: jk.linear(jk.QArray(X.astype(INT8), 1, 1), X[0, 0], **kw),
     "num_tokens is 600000": lambda **kw: jk.sort_tokens([1, 0], 600_000, **kw),
     "whole bytes": lambda **kw: jk.gather_tokens(np.ones(4, jnp.int4), [1], **kw),
@@ -62,8 +66,8 @@ UNSUPPORTED = {
 
 
 @pytest.mark.parametrize(("reason", "f"), UNSUPPORTED.items())
-def test_lowering_explain_and_the_error_agree(plan_for, reason, f):
-    plan_for(dispatch.HOPPER)
+def test_lowering_explain_and_the_error_agree(on_card, reason, f):
+    on_card(dispatch.HOPPER)
     (step,) = jk.explain(f, platform="cuda")
     assert step.implementation == "xla" and reason in step.reason
     assert "custom_call @jaxkern" not in lowered_for_cuda(f)
@@ -71,15 +75,86 @@ def test_lowering_explain_and_the_error_agree(plan_for, reason, f):
         lowered_for_cuda(lambda: f(implementation="cuda"))
 
 
+@pytest.mark.parametrize("is_planned", [False, True])
 @pytest.mark.parametrize(
-    ("capability", "expected"),
-    [((7, 5), ["xla"]), ((8, 0), ["xla", "cuda"]), ((12, 0), ["xla", "cuda"])],
+    ("capability", "codes", "expected"),
+    [
+        ((7, 5), "int8", ["xla"]),
+        ((8, 0), "int8", ["cuda"]),
+        ((8, 6), "fp8", ["xla", "cuda"]),
+        ((8, 9), "fp8", ["cuda"]),
+        ((8, 9), "bf16", ["xla", "cuda"]),
+        ((10, 0), "int8", ["cuda"]),
+        ((12, 0), "fp8", ["cuda"]),
+    ],
 )
-def test_other_cards(plan_for, capability, expected):
-    plan_for(dispatch.Card(capability, 100))
-    example = examples()["multihead_attention"]
-    steps = jk.explain(example, example.batched, example.shared, platform="cuda")
+def test_other_cards(on_card, is_planned, capability, codes, expected):
+    on_card(dispatch.HOPPER if is_planned else dispatch.Card(capability, 100))
+    example = examples(codes=codes)["multihead_attention"]
+    with jk.plan_for(capability if is_planned else None):
+        steps = jk.explain(example, example.batched, example.shared, platform="cuda")
     assert [step.implementation for step in steps] == expected
+
+
+def shaped(dtype, *shape):
+    codes = jax.ShapeDtypeStruct(shape, dtype)
+    return codes if dtype == BF16 else jax.eval_shape(lambda codes: jk.QArray(codes, 1), codes)
+
+
+@pytest.mark.parametrize("batch", [1, 256])
+@pytest.mark.parametrize("dtypes", [(INT8, INT8), (FP8, FP8), (BF16, BF16), (BF16, jnp.int4)])
+def test_another_card_gets_no_kernel_of_hoppers(on_card, batch, dtypes):
+    on_card(dispatch.Card((12, 0), 170))
+
+    def f(x, weight, gamma):
+        return (
+            jk.multihead_attention(x, weight, num_heads=4, implementation="cuda"),
+            jk.linear_skip_layer_norm(x, weight, None, gamma, implementation="cuda"),
+        )
+
+    x, weight = shaped(dtypes[0], batch, 128, 768), shaped(dtypes[1], 768, 768)
+    calls = re.findall(
+        r"custom_call @jaxkern_(\w+).*", text := lowered_for_cuda(f, x, weight, shaped(BF16, 768))
+    )
+    assert "qkv_attention" in calls and "skip_layer_norm" in calls and "hopper = true" not in text
+
+
+def test_the_plan_holds_from_tracing_and_is_part_of_the_cache_key(on_card):
+    on_card(dispatch.HOPPER)
+    f, x = jax.jit(jk.linear), shaped(INT8, 4096, 4096)
+    usual = f.trace(x, x)
+    with jk.plan_for("8.0"):
+        planned = f.trace(x, x)
+        assert "hopper = true" in usual.lower(lowering_platforms=("cuda",)).as_text()
+    assert "hopper = false" in planned.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("capability", ["8.9", "9.0"])
+def test_a_plan_that_the_card_cannot_run_falls_back(on_card, capability):
+    on_card(dispatch.Card((8, 6), 84))
+    with jk.plan_for(capability):
+        (step,) = jk.explain(jk.linear, *[shaped(FP8, 64, 64)] * 2, platform="cuda")
+    assert step.implementation == "xla" and "cannot run" in step.reason
+
+
+@pytest.mark.parametrize("wrong", ["A100", "80", 8, (8,), "8.0 "])
+def test_a_plan_needs_a_capability(wrong):
+    with pytest.raises(ValueError, match="capability must be a compute capability"):
+        jk.plan_for(wrong)
+
+
+@pytest.mark.parametrize(("value", "said"), [("8.6", "(8, 6)"), ("sm_86", "JAXKERN_PLAN_FOR must")])
+def test_the_environment_sets_the_default_plan(value, said):
+    program = "import jaxkern; print(jaxkern.dispatch.planned())"
+    environment = os.environ | {"JAXKERN_PLAN_FOR": value}
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert said in done.stdout + done.stderr
 
 
 def attention_calls(f, *shapes, **options):
@@ -97,23 +172,23 @@ def attention_calls(f, *shapes, **options):
         (1, 128, ["linear", "qkv_attention"]),
     ],
 )
-def test_the_projection_is_fused_where_it_pays(plan_for, batch, length, handlers):
-    plan_for(dispatch.HOPPER)
+def test_the_projection_is_fused_where_it_pays(on_card, batch, length, handlers):
+    on_card(dispatch.HOPPER)
     shapes = (batch, length, 768), (2304, 768)
     assert attention_calls(jk.multihead_attention, *shapes, num_heads=12)[0] == handlers
 
 
 @pytest.mark.parametrize(("batch", "splits"), [(1, True), (256, False)])
-def test_one_query_splits_its_keys_only_to_fill_the_card(plan_for, batch, splits):
-    plan_for(dispatch.HOPPER)
+def test_one_query_splits_its_keys_only_to_fill_the_card(on_card, batch, splits):
+    on_card(dispatch.HOPPER)
     keys = (batch, 4096, 8, 128)
     _, text = attention_calls(jk.dot_product_attention, (batch, 1, 32, 128), keys, keys)
     assert "folds_heads = true" in text and ("key_parts = 1 " not in text) == splits
 
 
 @pytest.mark.parametrize("card", [dispatch.HOPPER, dispatch.Card((8, 0), 108)])
-def test_attention_needs_memory_linear_in_the_length(plan_for, card):
-    plan_for(card)
+def test_attention_needs_memory_linear_in_the_length(on_card, card):
+    on_card(card)
     length = 32768
 
     def attend(x, bias):
@@ -125,8 +200,8 @@ def test_attention_needs_memory_linear_in_the_length(plan_for, card):
     assert handlers == ["dot_product_attention"] and max(sizes) < 1000 * length
 
 
-def test_a_gpu_without_kernels_warns_once(plan_for, monkeypatch):
-    plan_for(dispatch.HOPPER)
+def test_a_gpu_without_kernels_warns_once(on_card, monkeypatch):
+    on_card(dispatch.HOPPER)
     monkeypatch.setattr(extension, "module", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

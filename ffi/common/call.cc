@@ -161,10 +161,9 @@ Source Call::source(const std::string& name, int64_t rows, int width) const {
   require_matrix(values, rows, width);
   Source source{values.aligned_data(), values.dtype(),
                 ceil_div<int64_t>(values.size() * bit_width(values.dtype()), 8)};
-  if (is_code(source.dtype)) {
-    require(has_input(name + "_scale"), name + "_scale", "is a missing operand");
-    source.scales = scales(name, inputs_, rows, width);
-  }
+  const bool has_scale = has_input(name + "_scale");
+  require(has_scale || !is_code(source.dtype), name + "_scale", "is a missing operand");
+  if (has_scale) source.scales = scales(name, inputs_, rows, width);
   return source;
 }
 

@@ -95,7 +95,7 @@ class Call {
   }
 
   // The input `name`. Codes come with `name_scale`, perhaps with `name_offset`, and with the
-  // attribute `name_group` if a row has several groups.
+  // attribute `name_group` if a row has several groups. A matmul's floats may have a scale too.
   Source source(const std::string& name, int64_t rows, int width) const;
   // The result `name`, likewise. A static scale is an input, and measured ones are results. The
   // attributes `name_symmetric` and `name_full_range` choose the grid. With `rounded`, floats too

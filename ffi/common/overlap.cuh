@@ -32,8 +32,11 @@ struct Overlap {
 // same kThreads neighbours call this.
 template <unsigned kThreads>
 __device__ __forceinline__ void prefetch_share(const void* data, unsigned bytes) {
-  constexpr unsigned kStep = 64;  // What L2 fetches at once.
-  const unsigned block = blockIdx.y * gridDim.x + blockIdx.x, blocks = gridDim.x * gridDim.y;
+  constexpr unsigned kStep = 64;          // What L2 fetches at once.
+  constexpr unsigned kMostBlocks = 1024;  // More could overflow the step, and would start too late.
+  const unsigned block = blockIdx.y * gridDim.x + blockIdx.x;
+  const unsigned blocks = min(gridDim.x * gridDim.y, kMostBlocks);
+  if (block >= blocks) return;
 #pragma unroll 1
   for (unsigned byte = (block * kThreads + threadIdx.x % kThreads) * kStep; byte < bytes;
        byte += blocks * kThreads * kStep) {
@@ -73,6 +76,17 @@ cudaError_t launch_kernel(Kernel kernel, const LaunchShape& shape, Stream stream
   return with_config(shape, stream, [&](const cudaLaunchConfig_t& config) {
     return cudaLaunchKernelEx(&config, kernel, args..., Overlap{stream.overlaps});
   });
+}
+
+// The same for a grid that is one line of blocks, each of which may have over 48 KB.
+template <class Kernel, class... Args>
+cudaError_t launch_on_line(Kernel kernel, int64_t blocks, LaunchShape shape, Stream stream,
+                           const Args&... args) {
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  shape.grid = blocks;
+  const cudaError_t status =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
+  return status == cudaSuccess ? launch_kernel(kernel, shape, stream, args...) : status;
 }
 
 }  // namespace jaxkern

@@ -1,7 +1,9 @@
-// Where a kernel is launched.
+// Where a kernel is launched, and whether that went well.
 #pragma once
 
 #include <cuda_runtime.h>
+
+#include <initializer_list>
 
 namespace jaxkern {
 
@@ -15,5 +17,12 @@ struct Stream {
 
   operator cudaStream_t() const { return handle; }
 };
+
+inline cudaError_t first_error(std::initializer_list<cudaError_t> statuses) {
+  for (const cudaError_t status : statuses) {
+    if (status != cudaSuccess) return status;
+  }
+  return cudaSuccess;
+}
 
 }  // namespace jaxkern

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "common/call.h"
 #include "handlers.h"
 #include "linear/linear.h"
@@ -22,14 +24,13 @@ void require_whole_rows(std::string_view name, DType dtype, int width) {
 
 Tiling read_tiling(const Call& call) {
   const auto integer = [&](std::string_view name) -> int { return call.attribute<int64_t>(name); };
-  const Tiling tiling{integer("tile_rows"), integer("tile_columns"), integer("cluster")};
+  const Tiling tiling{integer("tile_rows"), integer("tile_columns"), integer("cluster"),
+                      call.attribute<bool>("hopper")};
   require(tiling.cluster > 0, "cluster", "must be positive");
   return tiling;
 }
 
-}  // namespace
-
-Product read_product(const Call& call) {
+Product read_operands(const Call& call) {
   const Buffer& x = call.input("x");
   Product product{.rows = x.rows(), .columns = call.input("weight").rows(), .depth = x.dim(-1)};
   product.x = call.source("x", product.rows, product.depth);
@@ -38,29 +39,71 @@ Product read_product(const Call& call) {
   product.real = call.real_rows(x);
   product.fast_accumulation = call.attribute<bool>("fast_accumulation");
   require(product.depth > 0 && product.columns > 0, "weight", "must not be empty");
+  require_whole_rows("x", product.x.dtype, product.depth);
+  return product;
+}
+
+// `multiple` is what the kernel needs of the width.
+LinearOutput read_output(const Call& call, const Product& product, int multiple) {
+  const int width = call.output("out").dim(-1);
+  require(width >= product.columns, "out", "must have a column for each row of weight");
+  require(width % multiple == 0, "out", "must have a multiple of 8 columns");
+  return {call.simple_sink("out", product.rows, width), width,
+          activation(call.attribute<std::string_view>("activation"))};
+}
+
+}  // namespace
+
+Product read_product(const Call& call) {
+  const Product product = read_operands(call);
   require(product.x.dtype != DType::kF32, "x", "must hold 16-bit floats or 8-bit codes");
   require(product.weight.dtype == product.x.dtype, "weight", "must have the dtype of x");
   require(product.x.plain() && product.weight.plain(), "x and weight",
           "must have no int4, groups or offsets");
-  require_whole_rows("x", product.x.dtype, product.depth);
   return product;
 }
 
 void run_linear(const Call& call) {
   const Product product = read_product(call);
   const Tiling tiling = read_tiling(call);
-  const int width = call.output("out").dim(-1);
-  require(width >= product.columns, "out", "must have a column for each row of weight");
-  const LinearOutput output{call.simple_sink("out", product.rows, width), width,
-                            activation(call.attribute<std::string_view>("activation"))};
+  const LinearOutput output =
+      read_output(call, product, tiling.hopper || tiling.is_for_few_rows() ? 1 : 8);
   if (product.rows == 0) return;
   if (tiling.is_for_few_rows())
     return check_launch(few_rows::linear(product, output, tiling, call.stream()));
 
-  require_whole_rows("out", output.out.dtype, width);
+  if (tiling.hopper) require_whole_rows("out", output.out.dtype, output.width);
   check_launch(with_input(product, [&](auto tag) {
-    return hopper::linear<decltype(tag)::value>(product, output, tiling, call.stream());
+    constexpr DType kInput = decltype(tag)::value;
+    const auto kernel = tiling.hopper ? hopper::linear<kInput> : portable::linear<kInput>;
+    return kernel(product, output, tiling, call.stream());
   }));
+}
+
+void run_weight_only_linear(const Call& call) {
+  using namespace weight_only;
+  Product product = read_operands(call);
+  const Tiling tiling = read_tiling(call);
+  const LinearOutput output = read_output(call, product, 8);
+  const Scales groups = std::exchange(product.weight.scales, {});
+  if (call.has_input("column_scale")) {
+    product.weight.scales = {call.input("column_scale").as<float>(product.columns), nullptr, 1};
+  }
+  const DType input = product.x.dtype, codes = product.weight.dtype;
+  require(byte_width(input) == 2, "x", "must hold 16-bit floats");
+  require(codes == DType::kI4 || codes == DType::kI8, "weight", "must hold integer codes");
+  require(product.depth % kLeastGroup == 0 && groups.group.value() % kLeastGroup == 0, "weight",
+          "must have rows and groups of a multiple of 32 codes");
+  if (product.rows == 0) return;
+  const auto kernel_for = [&]<DType kInput>(Tag<kInput>) {
+    if (codes == DType::kI4) {
+      return tiling.hopper ? on_wgmma<kInput, DType::kI4> : on_mma<kInput, DType::kI4>;
+    }
+    return tiling.hopper ? on_wgmma<kInput, DType::kI8> : on_mma<kInput, DType::kI8>;
+  };
+  const auto kernel =
+      input == DType::kF16 ? kernel_for(Tag<DType::kF16>{}) : kernel_for(Tag<DType::kBF16>{});
+  check_launch(kernel(product, groups, output, tiling, call.stream()));
 }
 
 void run_linear_skip_layer_norm(const Call& call) {

@@ -7,8 +7,9 @@
 namespace jaxkern {
 
 struct Product {
-  // `x` is [rows, depth] and `weight` is [columns, depth], in the same 16-bit or 8-bit dtype. Their
-  // rows are a multiple of 16 bytes.
+  // `x` is [rows, depth] and `weight` is [columns, depth], in the same 16-bit or 8-bit dtype unless
+  // the matmul is weight-only. Their rows are a multiple of 16 bytes, and have at most a scale
+  // each.
   Source x;
   Source weight;
   Source bias;  // Optional.
@@ -45,6 +46,7 @@ struct Tiling {
   int rows;
   int columns;
   int cluster;  // The blocks in each.
+  bool hopper;  // Whether it is for a kernel on wgmma.
 
   bool is_for_few_rows() const { return rows < 64; }
 };
@@ -61,6 +63,32 @@ cudaError_t linear_skip_layer_norm(const Product& product, const NormStage& norm
                                    const Tiling& tiling, Stream stream);
 
 }  // namespace few_rows
+
+namespace portable {
+
+// The width of `out` is a multiple of 8. float8 needs compute capability 8.9.
+template <DType kInput>
+cudaError_t linear(const Product& product, const LinearOutput& output, const Tiling& tiling,
+                   Stream stream);
+
+}  // namespace portable
+
+// For a 16-bit x and a weight of integer codes, whose scales and offsets are `groups`. Those of the
+// product's weight apply on top of them. The width of `out` is a multiple of 8.
+namespace weight_only {
+
+inline constexpr int kLeastGroup = 32;  // The depth and the size of a group are multiples of it.
+
+template <DType kInput, DType kCodes>
+cudaError_t on_mma(const Product& product, const Scales& groups, const LinearOutput& output,
+                   const Tiling& tiling, Stream stream);
+
+// A cluster is 1 block, or 2 that split the depth.
+template <DType kInput, DType kCodes>
+cudaError_t on_wgmma(const Product& product, const Scales& groups, const LinearOutput& output,
+                     const Tiling& tiling, Stream stream);
+
+}  // namespace weight_only
 
 namespace hopper {
 

@@ -35,7 +35,20 @@ class ProductTerms {
   uint32_t bias_;
 };
 
-// The end of `linear`. `values` is a Fragment or its like, and `store` is as for store_rounded.
+// A thread's values, where they are a few neighbours in each of a few rows.
+template <int kRowCount, int kWidth>
+struct Patch {
+  static constexpr int kRows = kRowCount;
+  float at[kRows][kWidth];
+
+  template <class F>
+  __device__ __forceinline__ void each(F f) {
+#pragma unroll
+    for (int i = 0; i < kRows * kWidth; ++i) f(at[i / kWidth][i % kWidth], i / kWidth);
+  }
+};
+
+// The end of `linear`. `values` is a Fragment or a Patch, and `store` is as for store_rounded.
 template <class Values, class Store>
 __device__ __forceinline__ void activate_and_store(Values& values, const LinearOutput& output,
                                                    float factor, Store store) {
@@ -49,5 +62,43 @@ __device__ __forceinline__ void activate_and_store(Values& values, const LinearO
   store_rounded(output.out.dtype, Array<float, Values::kRows>::of([&](int) { return factor; }),
                 store);
 }
+
+// Stores kCount neighbours at once, where they lie in the result and above the row `end`. kCount
+// divides `column` and the result's width.
+template <DType T, int kCount>
+class Neighbours {
+ public:
+  __device__ __forceinline__ Neighbours(const LinearOutput& output, int end, int row, int column)
+      : first_(static_cast<char*>(output.out.data) +
+               (int64_t{row} * output.width + column) * byte_width(T)),
+        width_(output.width),
+        rows_(column < output.width ? end - row : 0) {}
+
+  // In a row further down. `pair(i)` gives the bits of values i and i + 1.
+  template <class Pair>
+  __device__ __forceinline__ void store(int below, Pair pair) const {
+    using Unit = std::conditional_t<is_code(T) && kCount == 2, uint16_t, decltype(pair(0))>;
+    using Units = Array<Unit, kBytes / sizeof(Unit)>;
+    struct alignas(kBytes < 16 ? kBytes : 16) Bits {
+      Units units;
+    };
+    const Bits bits{Units::of([&](int i) {
+      if constexpr (is_code(T) && kCount > 2) {
+        return __byte_perm(pair(4 * i), pair(4 * i + 2), 0x5410);
+      } else {
+        return pair(2 * i);
+      }
+    })};
+    if (below < rows_)
+      *reinterpret_cast<Bits*>(first_ + int64_t{width_} * (below * byte_width(T))) = bits;
+  }
+
+ private:
+  static constexpr int kBytes = kCount * byte_width(T);
+
+  char* first_;
+  int width_;
+  int rows_;
+};
 
 }  // namespace jaxkern

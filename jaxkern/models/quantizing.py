@@ -24,13 +24,12 @@ from jaxkern.quantizing import quantize_blocks
 from jaxkern.recipes import Recipe, as_recipe
 from jaxkern.stacked import StackedBlocks
 
-_FIRST_WITH_FLOAT8 = (8, 9)
 _SHAPES = Shapes(narrowest=64, factor=2, tokens=2048, call_cost=math.inf)  # Only full batches.
 
 
 def _default_recipe(model: Model) -> str:
-    card = dispatch.local_card() if dispatch.platform_of(model) == "cuda" else None
-    return "int8" if card and card.capability < _FIRST_WITH_FLOAT8 else "fp8"
+    is_for_gpu = dispatch.platform_of(model) == "cuda" or dispatch.planned()
+    return "int8" if is_for_gpu and not dispatch.target_card().has_float8 else "fp8"
 
 
 @jax.jit

@@ -23,7 +23,9 @@ from jaxkern.models.pooling import activate
 from jaxkern.models.tokenizer import Tokenizer, as_items, require_texts
 
 # Kernels stop at the real tokens, so a wide batch costs little. Up to 128, attention is fused.
-_FOR_KERNELS = Shapes(narrowest=128, factor=4, tokens=2**17, call_cost=2**16)
+_FOR_HOPPER = Shapes(narrowest=128, factor=4, tokens=2**17, call_cost=2**16)
+# Another card may have only a few GB.
+_FOR_KERNELS = _FOR_HOPPER._replace(tokens=2**15, call_cost=2**14)
 _FOR_ACCELERATORS = Shapes(narrowest=32, factor=2, tokens=2**15, call_cost=2**12)
 _FOR_CPUS = Shapes(narrowest=16, factor=2, tokens=2**11, call_cost=2**5)
 _IN_FLIGHT = 4  # Batches that the device may be ahead of the host.
@@ -31,9 +33,12 @@ _SECONDS_WITHOUT_BAR = 2
 
 
 @functools.lru_cache(maxsize=32)
-def _runs_on_kernels(tree: Any, types: tuple[Any, ...], implementation: str | None) -> bool:
+def _runs_on_kernels(
+    tree: Any, types: tuple[Any, ...], implementation: str | None, card: dispatch.Card
+) -> bool:
+    """`card` is the target, and is there for the cache."""
     model = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types])
-    ids = np.zeros((1, 1), np.int32)
+    ids = np.zeros((256, 1), np.int32)  # Some kernels are the default only with many rows.
     steps = explain(Model.__call__, model, ids, implementation=implementation, platform="cuda")
     return all(step.implementation == "cuda" for step in steps)
 
@@ -43,8 +48,10 @@ def _shapes(model: Model, implementation: str | None) -> Shapes:
     if platform != "cuda":
         return _FOR_CPUS if platform == "cpu" else _FOR_ACCELERATORS
     leaves, tree = jax.tree.flatten(model)
-    skips = _runs_on_kernels(tree, tuple(map(jax.typeof, leaves)), implementation)
-    return _FOR_KERNELS if skips else _FOR_ACCELERATORS
+    card = dispatch.target_card()
+    if not _runs_on_kernels(tree, tuple(map(jax.typeof, leaves)), implementation, card):
+        return _FOR_ACCELERATORS
+    return _FOR_HOPPER if card.is_hopper else _FOR_KERNELS
 
 
 def _true_float32(model: Model) -> contextlib.AbstractContextManager[Any]:

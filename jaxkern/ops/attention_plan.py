@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from jaxkern.checks import Shape
-from jaxkern.dispatch import HOPPER, Card
+from jaxkern.dispatch import Card
 from jaxkern.ops import packing, tiling
 from jaxkern.ops.visibility import Visibility
 
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 def hopper_takes(problem: Problem, visible: Visibility, card: Card) -> bool:
     """Its kernel copies whole rows of a bias or a mask, and counts their bytes in 32 bits."""
     has_rows = all(x.shape[-2] == 1 or x.shape[-1] > 1 for x in visible.arrays)
-    return card.capability == HOPPER.capability and has_rows and 0 < problem.keys <= 2**28
+    return card.is_hopper and has_rows and 0 < problem.keys <= 2**28
 
 
 def finds_masked_end(problem: Problem) -> bool:

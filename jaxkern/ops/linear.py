@@ -1,9 +1,10 @@
 """The matmul, with its bias and activation."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxkern import checks, codec
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
-from jaxkern.ops import rows, tiling
+from jaxkern.ops import rows, tiling, weight_only
 from jaxkern.ops.quantize import finish_format, tile_format
 from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node, static
@@ -26,6 +27,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
 }
 _EXACT_INT8_DEPTH = 2**17 - 1  # The most products of 128 * 128 that int32 can add up.
+_FEWEST_TO_EXPAND = 128  # With fewer rows, a 16-bit copy of the weight costs more than it saves.
 _BEFORE_MEASURING = checks.BF16  # What the kernel writes when the quantizer has to follow it.
 
 
@@ -91,24 +93,43 @@ class Linear(Op):
             out += codec.decode(self.bias)
         return {"out": ACTIVATIONS[self.activation](out) if self.activation else out}
 
-    def obstacle(self, card: Card) -> str | None:
-        if card.capability != (9, 0):
-            return f"the matmul kernel needs Hopper, and the card has {card}"
-        if found := rows.size_obstacle(x=self.x, weight=self.weight, **self.results()):
-            return found
+    @property
+    def is_weight_only(self) -> bool:
+        return self.x.dtype.itemsize == 2 and self.weight.dtype in checks.CODES
+
+    def _operand_obstacle(self, card: Card) -> str | None:
         for name, value in (("x", self.x), ("weight", self.weight)):
             if isinstance(value, QArray) and (found := grid_obstacle(value)):
-                return f"{name} {found}, which the matmul kernel does not take"
+                needs = "takes only beside a 16-bit x" if name == "weight" else "does not take"
+                return f"{name} {found}, which the matmul kernel {needs}"
         if self.x.dtype != self.weight.dtype or self.x.dtype == checks.F32:
             return (
-                f"x is {self.x.dtype} and weight is {self.weight.dtype}, and the kernel needs "
-                "the same 16-bit or 8-bit dtype for both"
+                f"x is {self.x.dtype} and weight is {self.weight.dtype}, and the kernel needs the "
+                "same 16-bit or 8-bit dtype for both, or a 16-bit x and a quantized weight"
             )
+        if self.x.dtype == checks.FP8 and not card.has_float8:
+            return f"a float8 matmul needs compute capability 8.9, and the card has {card}"
+        return None
+
+    def obstacle(self, card: Card) -> str | None:
+        if found := rows.size_obstacle(x=self.x, weight=self.weight, **self.results()):
+            return found
+        if not self.is_weight_only and (found := self._operand_obstacle(card)):
+            return found
         depth = self.weight.shape[1]
         if max(depth * self.x.dtype.itemsize, 4 * self.weight.shape[0]) > rows.MAX_EXTENT:
             return "a row of x or of the result may exceed 2**30 bytes, which no kernel takes"
         if self.x.dtype == checks.INT8 and depth > _EXACT_INT8_DEPTH:
             return f"{depth} int8 products could overflow the kernel's int32 sums"
+        return None
+
+    def drawback(self, card: Card) -> str | None:
+        if self.is_weight_only:
+            found = weight_only.register_obstacle(cast(QArray, self.weight))
+            if found and self.problem().rows < _FEWEST_TO_EXPAND:
+                return f"weight {found}, so its kernel pays only from {_FEWEST_TO_EXPAND} rows on"
+        elif self.x.dtype.itemsize == 2 and not card.is_hopper:
+            return f"XLA's 16-bit matmul is tuned for {card}, and the kernel only for Hopper"
         return None
 
     def problem(self) -> tiling.Problem:
@@ -129,14 +150,43 @@ class Linear(Op):
             "lengths": self.lengths,
         }
 
+    def prepared(self, card: Card, saving: float = 0) -> "Linear":
+        """With a 16-bit copy of a quantized weight, unless a kernel is to read its codes.
+
+        Args:
+            saving: The µs that a fused op gains from the copy, since only that can be fused.
+        """
+        weight = cast(QArray, self.weight)
+        if not self.is_weight_only or weight_only.tiling_for(weight, self.problem(), card, saving):
+            return self
+        return dataclasses.replace(self, weight=weight_only.expanded(weight, self.x.dtype, card))
+
+    def _kernel(self, card: Card) -> tuple[str, dict[str, Operand | None], tiling.Tiling]:
+        """The handler, its operands and its tiling, for a prepared op."""
+        if not self.is_weight_only:
+            return self.name, self.operands(), tiling.for_linear(self.problem(), card)
+        weight, operands = cast(QArray, self.weight), self.operands()
+        tile = cast(tiling.Tiling, weight_only.tiling_for(weight, self.problem(), card))
+        if tile.hopper:
+            operands["weight"], scale = weight_only.for_rounding(weight, self.x.dtype)
+            if scale is not None:
+                operands["column_scale"] = jnp.broadcast_to(scale, (weight.shape[0], 1))
+        return "weight_only_linear", operands, tile
+
     def launch(self, card: Card) -> Outputs:
         *batch, columns = self.results()["out"].shape
-        tile = tiling.for_linear(self.problem(), card)
+        op = self.prepared(card)
+        if op is not self and self.lengths is None and op.drawback(card):
+            with jax.numpy_rank_promotion("allow"):  # The copy goes the way of a 16-bit weight.
+                return {"out": self.out.encode(op.reference()["out"])}
+        handler, operands, tile = op._kernel(card)
         fmt = tile_format(self.out, _BEFORE_MEASURING)
-        extra = 0 if tile.is_for_few_rows else tiling.row_padding(columns, fmt.dtype)
+        extra = -columns % 8
+        if handler == self.name and (tile.hopper or tile.is_for_few_rows):
+            extra = 0 if tile.is_for_few_rows else tiling.row_padding(columns, fmt.dtype)
         written = custom_call(
-            self.name,
-            self.operands(),
+            handler,
+            operands,
             {"out": Result((*batch, columns + extra), fmt)},
             activation=self.activation or "",
             fast_accumulation=self.fast_accumulation,
@@ -195,7 +245,8 @@ def linear(
 
     Args:
         x: `[..., in]`, a float array or a QArray. A float one is never quantized here.
-        weight: `[out, in]`, likewise.
+        weight: `[out, in]`, likewise. Beside a 16-bit x with more than 16 rows, a kernel may round
+            one with groups or offsets to that dtype.
         bias: `[out]`.
         activation: "gelu_erf", "gelu_tanh", "relu", "silu" or None.
         out_format: A `Format`, a dtype, or None for the dtype of the first float argument, else

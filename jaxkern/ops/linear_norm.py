@@ -69,6 +69,9 @@ class LinearSkipLayerNorm(Op):
     def obstacle(self, card: Card) -> str | None:
         return self.linear().obstacle(card) or self._abstract_norm().obstacle(card)
 
+    def drawback(self, card: Card) -> str | None:
+        return self.linear().drawback(card)
+
     def _has_plain_matrices(self) -> bool:
         """Whether the matmul's kernel can read the skip and write the results."""
         width = self.weight.shape[0]
@@ -88,9 +91,11 @@ class LinearSkipLayerNorm(Op):
         return whole and width % 8 == 0 and checks.INT4 not in dtypes
 
     def launch(self, card: Card) -> Outputs:
-        linear = self.linear()
-        tile = tiling.for_norm(linear.problem(), card) if self._has_plain_matrices() else None
-        if tile is None:
+        problem = self.linear().problem()
+        tile = tiling.for_norm(problem, card) if self._has_plain_matrices() else None
+        saving = tiling.pass_time(problem.rows * problem.columns)
+        linear = self.linear().prepared(card, saving) if tile else self.linear()
+        if tile is None or linear.is_weight_only:
             return self.norm(linear.launch(card)["out"]).launch(card)
         results = self.results()
         # With few rows, the blocks that multiply hand their sums to those that normalize.

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern import checks, codec
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
-from jaxkern.ops import attention_plan, rows
+from jaxkern.ops import attention_plan, rows, tiling
 from jaxkern.ops.attention_core import AttentionOp, softmax_scale
 from jaxkern.ops.attention_plan import Problem
 from jaxkern.ops.linear import Linear, implementation_for
@@ -102,13 +102,18 @@ class MultiheadAttention(AttentionOp):
     def obstacle(self, card: Card) -> str | None:
         return self.linear().obstacle(card) or self.attention().obstacle(card)
 
+    def drawback(self, card: Card) -> str | None:
+        return self.linear().drawback(card)
+
     def launch(self, card: Card) -> Outputs:
         linear, problem = self.linear(), self.attention().problem()
         # For 8-bit operands, the one kernel has Q, K and V in bfloat16.
         fuses = linear.out.dtype in (self.x.dtype, checks.BF16)
-        fuses &= attention_plan.can_fuse(problem, linear.problem(), self.visible)
+        fuses &= card.is_hopper and attention_plan.can_fuse(problem, linear.problem(), self.visible)
         cluster = attention_plan.fused_cluster(problem, linear.problem(), card) if fuses else None
-        if cluster is None:
+        if cluster:
+            linear = linear.prepared(card, tiling.pass_time(problem.rows * problem.head_dim))
+        if cluster is None or linear.is_weight_only:
             return self.attention(linear.launch(card)["out"]).launch(card)
         operands = linear.operands() | {"lengths": None}  # Padding has to be written, as zeros.
         if packing := self.visible.packing:

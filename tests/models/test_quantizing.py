@@ -35,7 +35,7 @@ def test_the_default_recipe_suits_the_card(model, monkeypatch, capability, dtype
     monkeypatch.setattr(jk.models.quantizing, "quantize_blocks", quantize_blocks)
     monkeypatch.setattr(dispatch, "platform_of", lambda _: "cuda" if capability else "cpu")
     monkeypatch.setattr(dispatch, "local_card", lambda: dispatch.Card(capability, 100))
-    with pytest.raises(LookupError) as chosen:
+    with jk.plan_for(None), pytest.raises(LookupError) as chosen:
         jk.models.quantize(model)
     assert chosen.value.args == (dtype,)
 

@@ -92,11 +92,18 @@ def test_a_call_has_one_shape_a_width_and_all_calls_three(long_model, shapes):
 
 def test_wide_batches_are_only_for_kernels(kernels, long_model, monkeypatch):
     monkeypatch.setattr(dispatch, "platform_of", lambda _: "cuda")
-    monkeypatch.setattr(dispatch, "target_card", lambda: dispatch.HOPPER)
+    monkeypatch.setattr(dispatch, "local_card", lambda: None)
     exact = jk.models.model.in_dtype(long_model, F32)
-    assert texts._shapes(jk.models.quantize(long_model, "fp8"), None) == texts._FOR_KERNELS
-    assert texts._shapes(long_model, None) == texts._FOR_KERNELS
-    assert texts._shapes(long_model, "xla") == texts._shapes(exact, None) == texts._FOR_ACCELERATORS
+    quantized = jk.models.quantize(long_model, "int8")
+    with jk.plan_for("9.0"):
+        assert (
+            texts._shapes(quantized, None) == texts._shapes(long_model, None) == texts._FOR_HOPPER
+        )
+        assert texts._shapes(long_model, "xla") == texts._FOR_ACCELERATORS
+        assert texts._shapes(exact, None) == texts._FOR_ACCELERATORS
+    with jk.plan_for("8.6"):
+        assert texts._shapes(quantized, None) == texts._FOR_KERNELS
+        assert texts._shapes(long_model, None) == texts._FOR_ACCELERATORS
 
 
 def test_it_holds_a_bounded_number_of_unfinished_texts(embedder, monkeypatch):

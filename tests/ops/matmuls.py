@@ -11,6 +11,7 @@ from jaxkern.ops import tiling
 from tests.oracles import FP8, normal, stored
 
 INPUTS = ["bf16", "f16", "int8", "fp8"]
+ADA = dispatch.Card((8, 9), 132)
 SLACK = 2e-5  # For float32 sums with a deviation near 1.
 
 
@@ -29,18 +30,18 @@ def operands(kind, rows, depth, columns, weight_kind=None):
 
 
 def tilings(times, columns):
-    """Each kind of input with each tiling that `times` offers for it."""
-    return [
-        (kind, tile)
-        for kind in [*INPUTS, "fp8-fast"]
-        for tile in times(tiling.Problem(100, columns, 128, kind == "fp8"), dispatch.HOPPER)
-    ]
+    """Each kind of input with each tiling that `times` offers for it, on any card."""
+    found = []
+    for kind in [*INPUTS, "fp8-fast"]:
+        problem = tiling.Problem(100, columns, 128, kind == "fp8")
+        found += [(kind, tile) for tile in times(problem, dispatch.HOPPER) | times(problem, ADA)]
+    return found
 
 
 @contextlib.contextmanager
-def forced(monkeypatch, chooser, tile):
+def forced(monkeypatch, chooser, tile, module=tiling):
     with monkeypatch.context() as patch:
-        patch.setattr(tiling, chooser, lambda *_: tile)
+        patch.setattr(module, chooser, lambda *_: tile)
         jax.clear_caches()
         try:
             yield

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import jaxkern as jk
 from jaxkern.ops import tiling
 from tests import oracles
+from tests.conftest import runner
 from tests.ops.matmuls import INPUTS, SLACK, forced, matrix, operands, tilings
 from tests.oracles import (
     BF16,
@@ -26,6 +27,11 @@ from tests.oracles import (
 )
 
 GELUS = ["gelu_erf", "gelu_tanh"]
+
+
+@pytest.fixture(params=["xla", "cuda", "portable"])
+def run(request):
+    return runner(request, request.param)
 
 
 def before_measuring(expected, out_kind):
@@ -67,7 +73,7 @@ def test_every_tiling(hopper, monkeypatch, kind, tile):
     assert_rounded(np.asarray(out)[real], oracles.linear(x, weight, bias)[real], SLACK)
 
 
-@pytest.mark.parametrize("tile", [(64, 64, 1), (128, 192, 2)])
+@pytest.mark.parametrize("tile", [(64, 64, 1), (128, 192, 2), (128, 128, 1, False)])
 @pytest.mark.parametrize("share", [0, 0.02, 0.7])
 def test_lengths_of_many_matrices(hopper, monkeypatch, tile, share):
     """The kernel numbers the real tiles 32 at a time, and here long runs of them are empty."""
@@ -86,7 +92,9 @@ def test_output_stage(run, activation, out_kind):
     check_output_stage(functools.partial(run, jk.linear), "int8-static", activation, out_kind)
 
 
-@pytest.mark.parametrize("tile", [(16, 32), (64, 128), (128, 192)])
+@pytest.mark.parametrize(
+    "tile", [(16, 32), (64, 128), (128, 192), (64, 64, 1, False), (128, 128, 1, False)]
+)
 @pytest.mark.parametrize("kind", ["int8-static", "fp8"])
 def test_output_stage_of_larger_tiles(hopper, monkeypatch, kind, tile):
     linear = functools.partial(jk.linear, fast_accumulation=True, implementation="cuda")
@@ -186,6 +194,8 @@ def test_int4_weights_that_xla_would_fuse_into_its_matmul(x_kind, group_size, de
     f = jax.jit(functools.partial(jk.linear, out_format=F32, implementation="xla"))
     assert_rounded(f(x, weight, bias), oracles.linear(x, weight, bias), SLACK)
     assert "optimization_barrier" in f.lower(x, weight, bias).as_text()
+    own = jax.jit(lambda x, weight: x @ jk.dequantize(weight, implementation="xla").T)
+    assert_rounded(own(x, weight), oracles.linear(x, weight), SLACK)
 
 
 MIXED = ["f32", *INPUTS, "int4-asymmetric"]

@@ -2,7 +2,8 @@
 
 namespace jaxkern::hopper {
 
-cudaError_t describe(CUtensorMap& map, const void* data, std::initializer_list<Axis> axes) {
+cudaError_t describe(CUtensorMap& map, const void* data, std::initializer_list<Axis> axes,
+                     CUtensorMapL2promotion on_miss) {
   // Looked up at run time, so that the module loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -21,8 +22,8 @@ cudaError_t describe(CUtensorMap& map, const void* data, std::initializer_list<A
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, rank, const_cast<void*>(data), extents,
              strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B, on_miss,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 

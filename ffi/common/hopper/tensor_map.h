@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "common/stream.h"
+
 namespace jaxkern::hopper {
 
 struct Axis {
@@ -18,13 +20,7 @@ struct Axis {
 // Describes an array as bytes, whatever its dtype, from its innermost axis outwards. The box of
 // that one is 64 or 128 bytes, and is swizzled by that width. Loads beyond the array's edges give
 // zeros, and stores there are dropped.
-cudaError_t describe(CUtensorMap& map, const void* data, std::initializer_list<Axis> axes);
-
-inline cudaError_t first_error(std::initializer_list<cudaError_t> statuses) {
-  for (const cudaError_t status : statuses) {
-    if (status != cudaSuccess) return status;
-  }
-  return cudaSuccess;
-}
+cudaError_t describe(CUtensorMap& map, const void* data, std::initializer_list<Axis> axes,
+                     CUtensorMapL2promotion on_miss = CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 
 }  // namespace jaxkern::hopper

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(Tile::kMaxThreads, 1)
   Tile::compute(product, find_factor, [&](Pair& pair, int row, int column) {
     activate_and_store(pair, output, factor, [&](auto tag, auto round) {
       constexpr DType T = decltype(tag)::value;
-      const auto bits = round(pair.at[0], pair.at[1], 0);
+      const auto bits = round(pair.at[0][0], pair.at[0][1], 0);
       Packed packed;
       memcpy(packed.words, &bits, sizeof(bits));
       const int64_t index = int64_t{row} * output.width + column;

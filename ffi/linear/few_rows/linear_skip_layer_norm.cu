@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(Tile::kMaxThreads, 2)
   if (row < 0) {
     const auto store = [&](const Pair& pair, int row, int column) {
       float* address = params.sums + int64_t{row} * product.columns + column;
-      *reinterpret_cast<float2*>(address) = {pair.at[0], pair.at[1]};
+      *reinterpret_cast<float2*>(address) = {pair.at[0][0], pair.at[0][1]};
     };
     Tile::compute(product, [] {}, store);
   }

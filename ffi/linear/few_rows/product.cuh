@@ -6,8 +6,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cute/arch/mma_sm80.hpp>
 
+#include "linear/mma.cuh"
 #include "linear/output_stage.cuh"
 
 namespace jaxkern::few_rows {
@@ -16,45 +16,28 @@ namespace jaxkern::few_rows {
 // row takes 16 adjacent bytes.
 constexpr int kQuadBytes = 64;
 
-template <DType kInput>
-using Sum = std::conditional_t<kInput == DType::kI8, int32_t, float>;
-
 // Adds the product of 8 bytes from each of two rows of the weight, and from one row of x.
 template <DType kInput>
 __device__ __forceinline__ void multiply(Sum<kInput> (&sums)[4], uint2 upper, uint2 lower,
                                          uint2 x) {
   if constexpr (kInput == DType::kF8) {
+#if __CUDA_ARCH__ < 890
+    return __trap();
+#endif
     // Every code is exact in float16, whose sums are float32.
     const auto widen = [](uint32_t codes) {
-      uint2 halves;
-      asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
-          "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
-          : "=r"(halves.x), "=r"(halves.y)
-          : "r"(codes));
-      return halves;
+      const auto halves = Array<__half2_raw, 2>::of(
+          [&](int i) { return __nv_cvt_fp8x2_to_halfraw2(codes >> 16 * i, __NV_E4M3); });
+      return reinterpret_cast<const uint2&>(halves);
     };
     multiply<DType::kF16>(sums, widen(upper.x), widen(lower.x), widen(x.x));
     multiply<DType::kF16>(sums, widen(upper.y), widen(lower.y), widen(x.y));
   } else {
-    using Atom = std::conditional_t<
-        kInput == DType::kI8, cute::SM80_16x8x32_S32S8S8S32_TN,
-        std::conditional_t<kInput == DType::kBF16, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                           cute::SM80_16x8x16_F32F16F16F32_TN>>;
-    auto& [a, b, c, d] = reinterpret_cast<typename Atom::DRegisters&>(sums);
-    Atom::fma(a, b, c, d, upper.x, lower.x, upper.y, lower.y, x.x, x.y, a, b, c, d);
+    add_product<kInput>(sums, {upper.x, lower.x, upper.y, lower.y}, x);
   }
 }
 
-// One thread's two neighbours in the output stage.
-struct Pair {
-  static constexpr int kRows = 1;
-  float at[2];
-
-  template <class F>
-  __device__ __forceinline__ void each(F f) {
-    f(at[0], 0), f(at[1], 0);
-  }
-};
+using Pair = Patch<1, 2>;
 
 // A block is (32, 1, warps). Up to kMaxWarps of them multiply, with kChunks chunks in flight each,
 // and the last one fetches the scales and the bias.
@@ -109,7 +92,7 @@ class Tile {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Affine term = column_terms[column + i];
-      pair.at[i] = totals[i] * row_scales[row] * term.scale + term.bias;
+      pair.at[0][i] = totals[i] * row_scales[row] * term.scale + term.bias;
     }
     store(pair, top + row, left + column);
   }

@@ -9,10 +9,10 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "common/overlap.cuh"
 #include "linear/hopper/main_loop.cuh"
 #include "linear/hopper/schedule.cuh"
 #include "linear/hopper/tickets.cuh"
+#include "linear/prefetch.cuh"
 
 namespace jaxkern::hopper {
 
@@ -74,15 +74,6 @@ __device__ __forceinline__ void consume(const Params<Output>& params, Shared<Loo
   output.drain();
 }
 
-// A small matmul spends much of its time waiting for these to come from DRAM.
-__device__ __forceinline__ void prefetch_parameters(const Product& product) {
-  constexpr int64_t kMostBytes = 16 << 20;
-  prefetch_share<2 * kWarpgroup>(product.weight.data, min(product.weight.bytes, kMostBytes));
-  prefetch_share<2 * kWarpgroup>(product.bias.data, product.bias.bytes);
-  const Scales& scales = product.weight.scales;
-  prefetch_share<2 * kWarpgroup>(scales.scale, scales.row_stride * product.columns * sizeof(float));
-}
-
 template <class Loop, class Output>
 __global__ void __launch_bounds__(kThreads, 1)
     matmul_kernel(const __grid_constant__ Params<Output> params, Overlap overlap) {
@@ -138,8 +129,10 @@ __global__ void __launch_bounds__(kThreads, 1)
       Output::set_up(params.output, shared.output, warp - 4);
     }
     arrive();
-    if (overlap.active)
-      prefetch_parameters(params.product), Output::prefetch(params.product, params.output);
+    if (overlap.active) {
+      prefetch_parameters<2 * kWarpgroup>(params.product);
+      Output::prefetch(params.product, params.output);
+    }
     start_together();
     if (Loop::kSlabs > 1) cutlass::arch::warpgroup_reg_alloc<240>();
     overlap.wait();
