@@ -15,8 +15,9 @@ from benchmarks import (
     norm,
     quantize,
     tokens,
+    weight_only,
 )
-from jaxkern import table
+from jaxkern import dispatch, table
 
 OPS = {
     "quantize": quantize,
@@ -25,6 +26,7 @@ OPS = {
     "tokens": tokens,
     "linear": linear,
     "linear_shapes": linear_shapes,
+    "weight_only": weight_only,
     "attention": attention,
     "attention_shapes": attention_shapes,
 }
@@ -39,7 +41,8 @@ def main() -> None:
     if unknown := set(chosen) - set(groups):
         parser.error(f"there is no group {unknown.pop()!r}; choose from {', '.join(groups)}")
 
-    print(f"{jax.devices()[0].device_kind}, with JAX {jax.__version__}\n", flush=True)
+    plan = f", planned for {dispatch.target_card()}" if dispatch.planned() else ""
+    print(f"{jax.devices()[0].device_kind}{plan}, with JAX {jax.__version__}\n", flush=True)
     if "models" in chosen:
         for report in models.reports():
             print(report, end="\n\n", flush=True)

@@ -22,6 +22,10 @@ from jaxkern.models import Model, Normalize, Pooling
 from jaxkern.models.model import in_dtype
 
 _LENGTH, _BATCH, _MASKED_SHARE = 128, 16, 0.15
+WEIGHT_ONLY = {"int8 weights": jk.Recipe(jnp.int8)} | {
+    f"int4 weights, groups of {n}": jk.Recipe(jk.Format(jnp.int4, group_size=n, symmetric=False))
+    for n in (32, 128)
+}
 
 
 def precisions(model: Model, calibration: Sequence[str]) -> Iterator[tuple[str, Model, str | None]]:
@@ -30,6 +34,7 @@ def precisions(model: Model, calibration: Sequence[str]) -> Iterator[tuple[str, 
     recipes = [("fp8", "fp8", None), ("int8", "int8", None)]
     if calibration:
         recipes += [("int8, calibrated", "int8", calibration), ("mixed", "mixed", calibration)]
+    recipes += [(name, recipe, None) for name, recipe in WEIGHT_ONLY.items()]
     for name, recipe, texts in recipes:
         quantized = jk.models.quantize(model, recipe, calibration=texts)
         yield name, quantized, None

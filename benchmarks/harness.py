@@ -55,9 +55,11 @@ def _error(case: Case, *args: Any) -> jax.Array:
 def _compile(case: Case) -> list[tuple[Any, ...]]:
     """Each program with its arguments: the check, the op, and then the baselines."""
     theirs = case.baseline_args or case.args
-    calls = [(functools.partial(_error, case), case.args), (case.op, case.args)]
-    calls += [(f, theirs) for f in (case.baseline, case.rival) if f]
-    return [(jax.jit(f).lower(*args).compile(), *args) for f, args in calls]
+    # Tuning Triton for the reference would take longer than all else.
+    untuned = {"xla_gpu_enable_triton_gemm": False}
+    calls = [(functools.partial(_error, case), case.args, untuned), (case.op, case.args, {})]
+    calls += [(f, theirs, {}) for f in (case.baseline, case.rival) if f]
+    return [(jax.jit(f).lower(*args).compile(options), *args) for f, args, options in calls]
 
 
 def run(cases: Iterable[Case]) -> Iterator[tuple[str, ...]]:
