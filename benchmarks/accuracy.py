@@ -30,7 +30,7 @@ WEIGHT_ONLY = {"int8 weights": jk.Recipe(jnp.int8)} | {
 
 def precisions(model: Model, calibration: Sequence[str]) -> Iterator[tuple[str, Model, str | None]]:
     """A name, the model and its implementation. On a GPU, each recipe also runs on the fallback."""
-    yield "bfloat16", model, None
+    yield str(jnp.dtype(model.blocks[0].dtype)), model, None
     recipes = [("fp8", "fp8", None), ("int8", "int8", None)]
     if calibration:
         recipes += [("int8, calibrated", "int8", calibration), ("mixed", "mixed", calibration)]
@@ -122,6 +122,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--calibration", type=positive, default=32, help="other passages to calibrate on (32)"
     )
+    parser.add_argument(
+        "--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="to compute in"
+    )
     arguments = parser.parse_args(argv)
     try:
         passages = list(dict.fromkeys(read_passages(arguments.text)))
@@ -132,7 +135,8 @@ def main(argv: list[str] | None = None) -> None:
         print(f"{jax.devices()[0].device_kind}, calibrating on {split} passages")
         for name in arguments.models:
             scored = shuffled[split:][: arguments.scored]
-            print(f"\n{name}\n{report(jk.models.load(name), scored, shuffled[:split])}", flush=True)
+            model = jk.models.load(name, dtype=arguments.dtype)
+            print(f"\n{name}\n{report(model, scored, shuffled[:split])}", flush=True)
     except (OSError, TypeError, ValueError, ModuleNotFoundError) as error:
         parser.exit(1, f"error: {error}\n")
 

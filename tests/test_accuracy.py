@@ -30,6 +30,14 @@ def test_each_kind_of_model_gets_its_measure(tmp_path, text, capsys, kind, heade
     assert distances["float32"] == 0 < distances["fp8"] < 0.01
 
 
+def test_weight_only_recipes_in_float16(tmp_path, text, capsys):
+    accuracy.main([text, str(tiny.write(tmp_path)), "--dtype", "float16"])
+    figures = dict(re.findall(r"(?m)^(\S.*?)  +(-?\d\.\d{4})", capsys.readouterr().out))
+    names = ["float16", "int8 weights", "int4 weights, groups of 32"]
+    exact, int8, int4 = (abs(float(figures[name])) for name in names)
+    assert exact <= int8 < int4 < 0.1
+
+
 def test_it_never_scores_what_it_calibrates_on(tmp_path, capsys):
     (tmp_path / "text").write_text("a cat\na cat\n")
     with pytest.raises(SystemExit):
