@@ -3,8 +3,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxkern LANGUAGES CXX)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
-             ${SKBUILD_SABI_COMPONENT})
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
 # Sets `variable` to an expression in `d`, the installed distribution `name`.
 function(ask_distribution variable name expression)

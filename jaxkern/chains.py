@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
@@ -11,20 +11,17 @@ from jax.interpreters import ad, batching, mlir
 from jaxkern import linker
 from jaxkern.primitive import Call, moving_tangents, replaced
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 
 def is_on_mesh(x: Any) -> bool:
     return not (jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().empty)
 
 
-def chain(f: Callable[P, R]) -> Callable[P, R]:
+def chain[**P, R](f: Callable[P, R]) -> Callable[P, R]:
     """Returns `f`, with less time between its kernels under `jit`. The results are the same.
 
-    On Hopper a kernel then sets itself up and fetches its weights while the one before it ends.
-    That saves about 1 µs for each, wherever no operation of XLA's comes between them. The ops must
-    be in `f` itself, and not in a `jit` or a loop within it. It saves nothing on a mesh, under
+    From Hopper on, a kernel then sets itself up and fetches its weights while the one before it
+    ends. That saves about 1 µs for each, wherever no operation of XLA's comes between them. The ops
+    must be in `f` itself, and not in a `jit` or a loop within it. It saves nothing on a mesh, under
     differentiation, or under `vmap`, where every result counts as mapped.
 
     Args:

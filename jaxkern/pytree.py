@@ -2,11 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
-
-T = TypeVar("T")
 
 
 def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
@@ -14,7 +12,7 @@ def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 
 
-def unchecked(cls: type[T], **fields: Any) -> T:
+def unchecked[T](cls: type[T], **fields: Any) -> T:
     """An instance made without `__post_init__`, whose leaves need not be arrays."""
     instance = object.__new__(cls)
     instance.__dict__.update(fields)
@@ -22,7 +20,7 @@ def unchecked(cls: type[T], **fields: Any) -> T:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
-def node(cls: type[T]) -> type[T]:
+def node[T](cls: type[T]) -> type[T]:
     """Makes `cls` a frozen dataclass and a pytree.
 
     JAX rebuilds trees around placeholders, so only a user's own call runs `__post_init__`.

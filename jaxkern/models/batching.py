@@ -4,14 +4,13 @@ import collections
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxkern.models.model import Model, require_known_tokens
 from jaxkern.models.tokenizer import Tokenizer, require_texts
 
-T = TypeVar("T")
 Columns = list[list[str]]  # Texts, or the first and the second texts of pairs.
 
 _CHUNK_TEXTS, _CHUNK_CHARACTERS = 4096, 2**20  # A chunk ends once it has either.
@@ -87,7 +86,7 @@ def chunks(name: str, items: Iterable[Any], size: int | None) -> Iterator[Column
         yield columns
 
 
-def _mapped_ahead(f: Callable[[Any], T], items: Iterator[Any]) -> Iterator[T]:
+def _mapped_ahead[T](f: Callable[[Any], T], items: Iterator[Any]) -> Iterator[T]:
     """`map` in threads, a few items ahead. Only the caller's own thread advances `items`."""
     first = list(itertools.islice(items, 2))
     if len(first) < 2:

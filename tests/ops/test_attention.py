@@ -301,7 +301,9 @@ def test_a_mask_with_all_scores_near_minus_100(run):
 @pytest.mark.parametrize("rise", [3.0, 40.0, 3000.0])
 def test_scores_that_rise_from_tile_to_tile(run, kind, dim, rise):
     query, key, value = qkv(1, 70, 900, heads=2, dim=dim, kind=kind)
-    query = query.at[..., 0].set(stored(dim**0.5 * (np.arange(70) % 3 - 1)[:, None], kind))
+    # In eighths, so that even the largest scores add up exactly in float32, in any order.
+    query, key = (jnp.round(8 * x) / 8 for x in (query, key))
+    query = query.at[..., 0].set(stored(int(dim**0.5) * (np.arange(70) % 3 - 1)[:, None], kind))
     key = key.at[..., 0].set(stored(rise * np.linspace(-1, 1, 900)[:, None], kind))
     check(run(jk.dot_product_attention, query, key, value), query, key, value, roundings=2)
 
