@@ -1,4 +1,4 @@
-"""The reference and the kernel's limits and launch, for both attention ops."""
+"""What both attention ops share: their options, and the kernel's limits and launch."""
 
 import dataclasses
 import math
@@ -8,11 +8,11 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from jaxkern import checks, codec
+from jaxkern import checks
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
-from jaxkern.ops import attention_plan, rows
+from jaxkern.ops import attention_plan, attention_reference, rows
 from jaxkern.ops.attention_plan import Problem
 from jaxkern.ops.quantize import finish_format, tile_format
 from jaxkern.ops.tiling import row_padding
@@ -35,12 +35,6 @@ def softmax_scale(scale: Any, head_dim: int) -> tuple[float, jax.Array | None]:
     return head_dim**-0.5 if scale is None else checks.number("scale", scale), None
 
 
-def _finite(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x` with zeros for NaN and infinity, and `[..., heads, length]`, true where it had one."""
-    finite = jnp.isfinite(x)
-    return jnp.where(finite, x, 0), ~finite.all(axis=-1).swapaxes(-1, -2)
-
-
 @node
 class AttentionOp(Op):
     visible: Visibility
@@ -52,48 +46,8 @@ class AttentionOp(Op):
 
     def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> dict[str, jax.Array]:
         """The reference, on `[..., length, heads, head_dim]` arrays of one float dtype."""
-        visible = self.visible
-        group = query.shape[-2] // key.shape[-2]
-        key, value = (jnp.repeat(x, group, axis=-2) for x in (key, value))
-
-        allowed = visible.allowed(query.shape[-3], key.shape[-3])
-        poisoned = None
-        if allowed is not None and visible.separates_sequences:
-            # A weight of 0 does not stop a NaN, forwards or backwards. So each one is taken out of
-            # the products, and put back into the results of the queries that can see it.
-            query, bad_query = _finite(query)
-            key, bad_key = _finite(key)
-            value, bad_value = _finite(value)
-            bad = bad_query[..., :, None] | (bad_key | bad_value)[..., None, :]
-            poisoned = (bad & allowed).any(axis=-1, keepdims=True)
-
-        scores = self.scale * jnp.einsum(
-            "...qhd,...khd->...hqk", query, key, preferred_element_type=jnp.float32
-        )
-        if self.traced_scale is not None:
-            scores *= self.traced_scale
-        if visible.bias is not None:
-            scores += codec.decode(visible.bias)
-        if allowed is not None:
-            scores = jnp.where(allowed, scores, -jnp.inf)
-
-        largest = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=-jnp.inf)
-        blind = largest == -jnp.inf
-        weights = jnp.exp(scores - jnp.where(blind, 0, largest))
-        total = jnp.where(blind, 1, weights.sum(axis=-1, keepdims=True))
-        out = jnp.einsum(
-            "...hqk,...khd->...hqd",
-            (weights / total).astype(value.dtype),
-            value,
-            preferred_element_type=jnp.float32,
-        )
-        out, logsumexp = jnp.where(blind, 0, out), largest + jnp.log(total)
-        if poisoned is not None:
-            out, logsumexp = (jnp.where(poisoned, jnp.nan, x) for x in (out, logsumexp))
-        return {
-            "out": out.swapaxes(-2, -3),
-            "logsumexp": jax.lax.stop_gradient(logsumexp)[..., 0].swapaxes(-1, -2),
-        }
+        scale = self.scale if self.traced_scale is None else self.scale * self.traced_scale
+        return attention_reference.attend(query, key, value, self.visible, scale)
 
     def shape_obstacle(self, dtype: Any, query: Shape) -> str | None:
         if query[-1] > (most := MAX_HEAD_BYTES // dtype.itemsize):

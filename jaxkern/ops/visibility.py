@@ -72,21 +72,25 @@ class Visibility:
     def has_window(self) -> bool:
         return (self.window_left, self.window_right) != (None, None)
 
-    def allowed(self, queries: int, keys: int) -> jax.Array | None:
-        """Booleans that broadcast to `[..., heads, query, key]`, or None if all are allowed."""
+    def allowed(self, queries: jax.Array, keys: int) -> jax.Array | None:
+        """Booleans that broadcast to `[..., heads, query, key]`, or None if all are allowed.
+
+        Args:
+            queries: Their places in the sequence.
+        """
         terms = [] if self.mask is None else [self.mask]
-        ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
+        ahead = jnp.arange(keys) - queries[:, None]
         if self.window_left is not None:
             terms.append(-ahead <= self.window_left)
         if self.window_right is not None:
             terms.append(ahead <= self.window_right)
         if self.query_lengths is not None:
-            terms.append(rows.is_real(self.query_lengths, queries)[..., None, :, None])
+            terms.append(queries[:, None] < self.query_lengths[..., None, None, None])
         if self.key_lengths is not None:
             terms.append(rows.is_real(self.key_lengths, keys)[..., None, None, :])
         if self.segments is not None:
-            first = self.segments[..., 0]
-            terms.append(first[..., None, :, None] == first[..., None, None, :])
+            start, end = jnp.unstack(self.segments[..., None, None, :, :], axis=-1)
+            terms.append((start <= queries[:, None]) & (queries[:, None] < end))
         return functools.reduce(operator.and_, terms) if terms else None
 
 
