@@ -9,11 +9,8 @@ from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxkern import linker
+from jaxkern.meshes import is_on_mesh
 from jaxkern.primitive import Call, moving_tangents, replaced
-
-
-def is_on_mesh(x: Any) -> bool:
-    return not (jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().empty)
 
 
 def chain[**P, R](f: Callable[P, R]) -> Callable[P, R]:

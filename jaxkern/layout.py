@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern import dispatch
-from jaxkern.chains import is_on_mesh
 from jaxkern.checks import Shape
+from jaxkern.meshes import is_on_mesh
 from jaxkern.ops import rows
 from jaxkern.ops.packing import Packing, pack_tokens
 

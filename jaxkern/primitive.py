@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxkern import checks, dispatch
+from jaxkern.meshes import sharded_as
 from jaxkern.qarray import Operand, QArray
 from jaxkern.results import Result
 
@@ -30,7 +31,7 @@ class Op:
     # The names of the leaves in them that may have size 1 in a batch dimension.
     broadcasting: ClassVar[tuple[str, ...]] = ("scale", "offset")
     keeps_columns: ClassVar[bool] = True  # If not, the last axis of a result is never sharded.
-    is_fused: ClassVar[bool] = False  # Whether it has `split`.
+    is_fused: ClassVar[bool] = False  # Whether `split` takes the place of `reference`.
     primitive: ClassVar[Primitive]
 
     def __init_subclass__(cls) -> None:
@@ -67,6 +68,10 @@ class Op:
         them unmapped, and under differentiation, which needs what passes between them.
         """
         raise NotImplementedError
+
+    @property
+    def splits_to_differentiate(self) -> bool:
+        return self.is_fused
 
     def bind(self, implementation: str | None) -> Outputs:
         checks.one_of("implementation", implementation, dispatch.IMPLEMENTATIONS)
@@ -254,7 +259,7 @@ def _jvp(
             "in a float dtype and round it with jaxkern.fake_quantize."
         )
     primals = {i: leaves[i] for i in moving}
-    if moving and op.is_fused:
+    if moving and op.splits_to_differentiate:
         return jax.jvp(lambda floats: call.split(*replaced(leaves, floats)), [primals], [moving])
     outputs = primitive.bind(*leaves, call=call)
     if not moving:
@@ -263,9 +268,7 @@ def _jvp(
     def reference(floats: dict[int, jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
         return call.fallback(*replaced(leaves, floats))
 
-    shardings = [jax.typeof(output).sharding for output in outputs]
-    if shardings[0].mesh.explicit_axes:  # As in the lowering, the reference ignores shardings.
-        axes = shardings[0].mesh.explicit_axes
-        reference = jax.sharding.auto_axes(reference, axes=axes, out_sharding=shardings)
+    # As in the lowering, the reference ignores shardings.
+    reference = sharded_as(reference, [jax.typeof(output).sharding for output in outputs])
     _, derivatives = jax.jvp(lambda floats: reference(floats, leaves), [primals], [moving])
     return outputs, derivatives

@@ -51,6 +51,15 @@ def hopper(gpu):
 
 
 @pytest.fixture
+def hopper_plan(kernels):
+    """For tests of what is lowered for Hopper. They need no GPU."""
+    if not (dispatch.local_card() or dispatch.HOPPER).is_hopper:
+        pytest.skip("this card cannot run a plan for Hopper")
+    with dispatch.plan_for("9.0"):
+        yield
+
+
+@pytest.fixture
 def portable():
     with dispatch.plan_for("8.9" if dispatch.target_card().is_hopper else dispatch.planned()):
         yield

@@ -81,7 +81,7 @@ def test_inside_a_scan_over_slices_that_are_not_aligned(run, monkeypatch, spared
     assert_identical(got, expected)
 
 
-def test_steps_share_their_memory_and_read_slices_in_place(kernels, monkeypatch):
+def test_steps_share_their_memory_and_read_slices_in_place(hopper_plan, monkeypatch):
     monkeypatch.setattr(linker, "_LEAST_CALLS", 1)
 
     def f(x, weights):

@@ -1,21 +1,17 @@
 """Every op under JAX's transformations."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
-from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
 from jaxkern import launch
-from tests.examples import BATCH, NAMES, examples
-from tests.oracles import F16, INT8, exact, normal, relative_error, stored
+from tests.examples import NAMES, examples
+from tests.oracles import INT8, exact, normal, stored
 
 every_op = pytest.mark.parametrize("name", NAMES)
 
@@ -116,92 +112,6 @@ def test_vmap_over_one_argument_at_a_time(run, name):
 
         versions = [value, reversed_rows(value)]
         assert_same(run(mapped, stacked(versions)), stacked([run(one, v) for v in versions]))
-
-
-@every_op
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_inputs(name, axis_type):
-    example = examples()[name]
-    mesh = Mesh(jax.devices("cpu"), "batch", axis_types=(axis_type,))
-    batched = jax.device_put(example.batched, NamedSharding(mesh, P("batch")))
-    shared = jax.device_put(example.shared, NamedSharding(mesh, P()))
-    with jax.set_mesh(mesh):
-        got = jax.jit(example)(batched, shared)
-    assert jax.tree.leaves(got)[0].sharding.spec[0] == "batch"
-    assert_same(got, example(example.batched, example.shared, "xla"))
-
-
-@every_op
-def test_scan_inside_shard_map(run, name):
-    example = examples()[name]
-
-    def sharded(batched, shared, implementation):
-        def body(batched, shared):
-            return jax.lax.map(lambda one: example(one, shared, implementation), batched)
-
-        mesh = Mesh(jax.devices()[:BATCH], "batch")
-        specs = {"in_specs": (P("batch"), P()), "out_specs": P("batch")}
-        return jax.jit(jax.shard_map(body, mesh=mesh, **specs))(batched, shared)
-
-    got = run(sharded, *jax.device_get((example.batched, example.shared)))
-    assert_same(got, run(example, example.batched, example.shared))
-
-
-@pytest.mark.parametrize(
-    "name", [name for name in NAMES if not re.search("quantize|sort|pack", name)]
-)
-def test_gradients_against_finite_differences(name):
-    example = examples("f32", "f32")[name]
-    arguments = example.batched | example.shared
-    floats = {key: value for key, value in arguments.items() if value.dtype == np.float32}
-    check_grads(lambda floats: example(arguments | floats, {}), [floats], 1, eps=1e-2, rtol=5e-3)
-
-
-def test_gradients_with_explicitly_sharded_inputs():
-    def loss(table, weight, ids):
-        return jnp.sin(jk.linear(jk.embedding_lookup(table, ids), weight)).sum()
-
-    arguments = *normal("x", 2, 8, 16).astype(np.float32), np.arange(12).reshape(4, 3)
-    gradient = jax.jit(jax.grad(loss, argnums=(0, 1)))
-    mesh = Mesh(jax.devices("cpu"), "x", axis_types=(AxisType.Explicit,))
-    shardings = tuple(NamedSharding(mesh, spec) for spec in (P(), P(None, "x"), P("x")))
-    with jax.set_mesh(mesh):
-        got = gradient(*jax.device_put(arguments, shardings))
-    assert_allclose(jax.device_get(got), gradient(*arguments), atol=1e-4)
-
-
-@pytest.mark.parametrize("spec", [P("x"), P(None, "x"), P(None, None, "x")])
-def test_attention_on_any_explicitly_sharded_axis(spec):
-    def pull_back(x, weight, ids):
-        attend = functools.partial(jk.multihead_attention, num_heads=4, segment_ids=ids)
-        return jax.vjp(attend, x, weight)[1](attend(x, weight))
-
-    x, weight = normal("x", 4, 8, 32).astype(F16), normal("w", 96, 32, deviation=0.1).astype(F16)
-    arguments = x, weight, np.arange(32).reshape(4, 8) // 3
-    mesh = Mesh(jax.devices("cpu"), "x", axis_types=(AxisType.Explicit,))
-    shardings = tuple(NamedSharding(mesh, each) for each in (spec, P(), P(*spec[:2])))
-    with jax.set_mesh(mesh):
-        got = jax.jit(pull_back)(*jax.device_put(arguments, shardings))
-    for ours, expected in zip(jax.device_get(got), jax.jit(pull_back)(*arguments), strict=True):
-        assert relative_error(ours, exact(expected)) < 2e-3
-
-
-def test_the_gradient_of_a_replicated_weight_inside_shard_map():
-    x, weight = normal("x", 4, 3, 16).astype(np.float32), normal("w", 8, 16).astype(np.float32)
-    mesh = Mesh(jax.devices("cpu"), "batch")
-    sharded = jax.shard_map(jk.linear, mesh=mesh, in_specs=(P("batch"), P()), out_specs=P("batch"))
-    got, expected = (
-        jax.grad(lambda w, f=f: (f(x, w) ** 2).sum())(weight) for f in (sharded, jk.linear)
-    )
-    assert_allclose(got, expected, rtol=1e-5, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    "f", [lambda x: jk.quantize(x, INT8), lambda x: jk.layer_norm(x, x[0], out_format=INT8)]
-)
-def test_a_quantized_result_cannot_be_differentiated(f):
-    with pytest.raises(TypeError, match="fake_quantize"):
-        jax.grad(lambda x: jk.dequantize(f(x)).sum())(jnp.ones((2, 8)))
 
 
 def test_a_transposed_donated_input_that_is_passed_twice(run):

@@ -94,6 +94,16 @@ class Linear(Op):
         return {"out": ACTIVATIONS[self.activation](out) if self.activation else out}
 
     @property
+    def splits_to_differentiate(self) -> bool:
+        return self.activation is not None
+
+    def split(self, implementation: str | None) -> Outputs:
+        bare = dataclasses.replace(self, activation=None, out=ResultFormat(checks.F32))
+        product = rows.without_padding(bare.bind(implementation)["out"], self.lengths)
+        activate = ACTIVATIONS[cast(str, self.activation)]
+        return {"out": self.out.encode(activate(cast(jax.Array, product)))}
+
+    @property
     def is_weight_only(self) -> bool:
         return self.x.dtype.itemsize == 2 and self.weight.dtype in checks.CODES
 

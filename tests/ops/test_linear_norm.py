@@ -174,7 +174,7 @@ def test_nan_stays_in_its_row(run, rows, out_format):
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("rows", [1, 128, 1000, 32768])
 @pytest.mark.parametrize("width", [384, 768, 1024])
-def test_it_is_one_kernel_up_to_a_width_of_1024(kernels, width, rows, fast):
+def test_it_is_one_kernel_up_to_a_width_of_1024(hopper_plan, width, rows, fast):
     def f(x, weight, skip):
         codes = jk.QArray(x, 1), jk.QArray(weight, 1)
         options = {"out_format": STATIC_FP8, "fast_accumulation": fast}
@@ -192,7 +192,7 @@ def test_the_norm_is_a_kernel_where_the_matmul_is_not(kernels):
     assert_rounded(call(out_format=F32)[0], call.normed, SLACK)
 
 
-def test_the_gradient_does_not_repeat_the_product(kernels):
+def test_the_gradient_does_not_repeat_the_product(hopper_plan):
     def loss(x, weight):
         return jk.linear_skip_layer_norm(x, weight, None, np.ones(64, F32))[0].sum()
 

@@ -1,0 +1,27 @@
+"""What ops and layers need to know of JAX's meshes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def is_on_mesh(x: Any) -> bool:
+    return not (jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().empty)
+
+
+def sharded_as(f: Callable[..., Any], shardings: Any) -> Callable[..., Any]:
+    """`f` with its results sharded so, and the rest left to XLA even on Explicit axes."""
+    axes = jax.tree.leaves(shardings)[0].mesh.explicit_axes
+    return jax.sharding.auto_axes(f, axes=axes, out_sharding=shardings) if axes else f
+
+
+def resharded(x: jax.Array, sharding: Any) -> jax.Array:
+    """Only Explicit axes show in an array's type, and only they change."""
+    return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+
+
+def leading(x: jax.Array, axes: int) -> Any:
+    """The sharding that splits the first `axes` axes as `x` does, and no others."""
+    sharding = jax.typeof(x).sharding
+    return sharding.update(spec=jax.P(*sharding.spec[:axes]))
