@@ -26,6 +26,7 @@ from jaxkern.quantizing import quantize_blocks
 from jaxkern.recipes import Recipe
 from jaxkern.stack import transformer_block, transformer_stack
 from jaxkern.stacked import StackedBlocks
+from jaxkern.token_drop import keep_schedule, with_token_drop
 
 __all__ = [
     "Block",
@@ -46,6 +47,7 @@ __all__ = [
     "fake_quantize",
     "gather_tokens",
     "interop",
+    "keep_schedule",
     "layer_norm",
     "linear",
     "linear_skip_layer_norm",
@@ -61,4 +63,5 @@ __all__ = [
     "sort_tokens",
     "transformer_block",
     "transformer_stack",
+    "with_token_drop",
 ]
