@@ -10,6 +10,7 @@ from jaxkern.block import Block, Dense, Norm
 from jaxkern.chains import chain
 from jaxkern.dispatch import plan_for
 from jaxkern.explanation import Explanation, Step, explain
+from jaxkern.fake import FakeBlock
 from jaxkern.formats import Format
 from jaxkern.ops.attention import dot_product_attention
 from jaxkern.ops.embedding import embedding_lookup
@@ -32,6 +33,7 @@ __all__ = [
     "Block",
     "Dense",
     "Explanation",
+    "FakeBlock",
     "Format",
     "Norm",
     "Packing",

@@ -123,8 +123,10 @@ class Block:
             dtype=dtype,
         )
 
-    def quantize(self, recipe: "str | Recipe" = "fp8", *, calibration: Any = None) -> "Block":
+    def quantize(
+        self, recipe: "str | Recipe" = "fp8", *, calibration: Any = None, fake: bool = False
+    ) -> "Block":
         """This block alone, quantized. For a stack use `quantize_blocks`, which knows more."""
         from jaxkern.quantizing import quantize_blocks  # It imports this module.
 
-        return quantize_blocks([self], recipe, calibration=calibration)[0]
+        return quantize_blocks([self], recipe, calibration=calibration, fake=fake)[0]

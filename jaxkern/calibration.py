@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,11 @@ import numpy as np
 
 from jaxkern import checks, codec
 from jaxkern.block import Block
+from jaxkern.block_formats import Statistics
 from jaxkern.bounds import Ranges
 from jaxkern.forward import Forward
 from jaxkern.layout import Layout
 from jaxkern.stacked import require_width
-
-
-class Statistics(NamedTuple):
-    """Those of one block."""
-
-    largest: Ranges
-    # By site, how near each channel of the input tends to come to the largest of its token. It is
-    # the mean cube of that share: a cube lets the few tokens count in which a GELU is active.
-    shares: dict[str, jax.Array]
 
 
 def _is_array(value: Any) -> bool:
@@ -96,9 +88,12 @@ def measure(blocks: Sequence[Block], calibration: Any) -> list[Statistics]:
         require_width(blocks, x)
         real = checks.padding_mask(mask, x.shape[:-1])
         real = jnp.ones(x.shape[:-1], bool) if real is None else real
-        if not real.any():
+        count = real.sum()
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((blocks, x, count))):
+            raise TypeError("calibration needs values, so quantize outside jit, grad and vmap")
+        if not count:
             continue
-        tokens += int(real.sum())
+        tokens += int(count)
         measured = []
         for block in blocks:
             x, of_block = _measure(block, x, real)

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, cast
 import jax
 
 from jaxkern.block import Block, Dense, Norm
+from jaxkern.fake import FakeBlock, for_one_call
 from jaxkern.formats import Format
 from jaxkern.layout import Layout
 from jaxkern.ops.linear import linear
 from jaxkern.ops.linear_norm import linear_skip_layer_norm
 from jaxkern.ops.multihead import multihead_attention
 from jaxkern.ops.norm import layer_norm, skip_layer_norm
-from jaxkern.ops.quantize import quantize
+from jaxkern.ops.quantize import fake_quantize, quantize
 from jaxkern.qarray import Operand, QArray
 
 
@@ -25,12 +26,23 @@ class _Stream(NamedTuple):
     residual: Operand
 
 
+class _Rounding(NamedTuple):
+    """What becomes of an activation."""
+
+    written: Any  # The format that its op is asked for.
+    fake: Format | None = None  # The one that `fake_quantize` then applies.
+
+    @classmethod
+    def of(cls, block: Block, fmt: Format | None) -> "_Rounding":
+        return cls(block.dtype, fmt) if isinstance(block, FakeBlock) else cls(fmt or block.dtype)
+
+
 class _Entry(NamedTuple):
     """What a half needs of its stream."""
 
     norm: dict[str, Any] | None  # Keywords for the norm that precedes it, if one does.
-    x: Any  # This and the next are formats.
-    residual: Any
+    x: _Rounding
+    residual: _Rounding
     dtype: Any
 
 
@@ -40,8 +52,8 @@ def norm_keywords(block: Block, norm: Norm) -> dict[str, Any]:
 
 def _entry(block: Block, norm: Norm, first: Dense, last: Dense) -> _Entry:
     before = None if block.post_norm else norm_keywords(block, norm)
-    dtype = block.dtype
-    return _Entry(before, first.input_format or dtype, last.skip_format or dtype, dtype)
+    x, residual = (_Rounding.of(block, fmt) for fmt in (first.input_format, last.skip_format))
+    return _Entry(before, x, residual, block.dtype)
 
 
 def _attention_entry(block: Block) -> _Entry:
@@ -78,11 +90,12 @@ class Forward:
         output_dtype: Any = None,
     ) -> jax.Array:
         """`output_norm(blocks(input_norm(x + addend)))`, where `input_norm` needs an `addend`."""
-        blocks = list(blocks)
+        blocks = for_one_call(blocks, input_norm, self.implementation)
         first, last = blocks[0], blocks[-1]
         entries = list(map(_attention_entry, blocks))
         norm = norm_keywords(last, output_norm) if output_norm else None
-        entries.append(_Entry(norm, output_dtype or last.dtype, last.dtype, last.dtype))
+        output = _Rounding(output_dtype or last.dtype)
+        entries.append(_Entry(norm, output, _Rounding(last.dtype), last.dtype))
 
         if addend is None:
             stream = self._enter(x.astype(first.dtype), entries[0])
@@ -101,9 +114,17 @@ class Forward:
             return quantize(x, fmt, **self._common) if isinstance(fmt, Format) else x.astype(fmt)
 
         if entry.norm is None:
-            return _Stream(rounded(entry.x), rounded(entry.residual))
-        normed = layer_norm(x, **entry.norm, out_format=entry.x, **self._common)
-        return _Stream(normed, rounded(entry.residual))
+            return self._stream(rounded(entry.x.written), rounded(entry.residual.written), entry)
+        normed = layer_norm(x, **entry.norm, out_format=entry.x.written, **self._common)
+        return self._stream(normed, rounded(entry.residual.written), entry)
+
+    def _finished(self, x: Any, rounding: _Rounding) -> Operand:
+        if rounding.fake is None:
+            return x
+        return fake_quantize(x, rounding.fake, implementation=self.implementation)
+
+    def _stream(self, x: Operand, residual: Operand, entry: _Entry) -> _Stream:
+        return _Stream(self._finished(x, entry.x), self._finished(residual, entry.residual))
 
     def _join(
         self, add: Callable[..., Any], norm: dict[str, Any], post_norm: bool, entry: _Entry
@@ -111,8 +132,9 @@ class Forward:
         """Calls `add`, an op that ends in a norm. `norm` counts only with `post_norm`."""
         add = functools.partial(add, post_norm=post_norm, **self._common)
         if post_norm == (entry.norm is None):  # There is exactly one norm here.
-            formats = {"out_format": entry.x, "residual_format": entry.residual}
-            return _Stream(*add(**entry.norm or norm, **formats))
+            formats = {"out_format": entry.x.written, "residual_format": entry.residual.written}
+            x, residual = add(**entry.norm or norm, **formats)
+            return self._stream(x, residual, entry)
         _, x = add(**norm, out_format=entry.dtype, residual_format=entry.dtype)
         return self._enter(x, entry)
 
@@ -125,29 +147,33 @@ class Forward:
             )
             return self._join(add, norm_keywords(block, norm), block.post_norm, entry)
 
+        rounding = _Rounding.of(block, block.attention_out.input_format)
         attended = multihead_attention(
             stream.x,
             _weight(block, block.qkv),
             block.qkv.bias,
             num_heads=block.num_heads,
             is_causal=block.is_causal,
-            out_format=block.attention_out.input_format or block.dtype,
+            out_format=rounding.written,
             **fast,
             **self._attention,
         )
+        attended = self._finished(attended, rounding)
         entry = _entry(block, block.mlp_norm, block.mlp_in, block.mlp_out)
         middle = end_half(
             attended, block.attention_out, stream.residual, block.attention_norm, entry
         )
+        rounding = _Rounding.of(block, block.mlp_out.input_format)
         activated = linear(
             middle.x,
             _weight(block, block.mlp_in),
             block.mlp_in.bias,
             activation=block.activation,
-            out_format=block.mlp_out.input_format or block.dtype,
+            out_format=rounding.written,
             **fast,
             **self._common,
         )
+        activated = self._finished(activated, rounding)
         self.inputs.append(
             {"qkv": stream.x, "attention_out": attended, "mlp_in": middle.x, "mlp_out": activated}
         )

@@ -19,12 +19,15 @@ def best_format(weight: jax.Array, importance: jax.Array) -> Format:
     """
     weight, measured = codec.decode(weight), Format(checks.FP8)
     least = codec.encode(weight, measured).scale
-    factors = 2 ** (jnp.arange(_CANDIDATES, dtype=jnp.float32) / _CANDIDATES)
 
-    def error(factor: jax.Array) -> jax.Array:
+    def factor_of(candidate: jax.Array) -> jax.Array:
+        return 2 ** (candidate.astype(jnp.float32) / _CANDIDATES)
+
+    def error(candidate: jax.Array) -> jax.Array:
+        factor = factor_of(candidate)
         codes = weight / (least * factor)
         rounded = jax.lax.reduce_precision(codes, exponent_bits=8, mantissa_bits=3)
         return (jnp.square((rounded - codes) * factor) * importance[None]).sum(axis=-1)
 
-    best = factors[jax.lax.map(error, factors).argmin(axis=0)]
+    best = factor_of(jax.lax.map(error, jnp.arange(_CANDIDATES)).argmin(axis=0))
     return unchecked(Format, **vars(measured) | {"scale": least * best[:, None]})

@@ -118,7 +118,7 @@ def test_ops(name, argument):
         ("num_heads", lambda: jk.Block.init(jax.random.key(0), 64, 5)),
         ("activation", lambda: jk.Block.init(jax.random.key(0), 8, 1, 8, activation="gelu")),
         ("param_dtype", lambda: jk.Block.init(jax.random.key(0), param_dtype=INT8)),
-        ("recipe", lambda: jk.quantize_blocks([], "fp4")),
+        ("recipe", lambda: jk.Block.init(jax.random.key(0), 8, 1, 8).quantize("fp4")),
         ("blocks", lambda: jk.quantize_blocks([], "fp8")),
         ("weights", lambda: jk.Recipe({"ffn": INT8})),
         ("activations", lambda: jk.Recipe(INT8, BF16)),

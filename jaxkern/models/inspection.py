@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxkern import checks, codec, table
 from jaxkern.block import SITES, Dense
+from jaxkern.fake import for_one_call
 from jaxkern.forward import Forward
 from jaxkern.models.model import Batch, Model, checked_batch, last_state, require_model
 from jaxkern.ops.linear import implementation_for, linear
@@ -109,7 +110,7 @@ def compare(
     """The error of `quantized` against `model` on a batch, by layer and site."""
     require_model("model", model)
     require_model("quantized", quantized)
-    blocks = list(model.blocks), list(quantized.blocks)
+    blocks = [for_one_call(m.blocks, m.embedding_norm, implementation) for m in (model, quantized)]
     shapes = [[getattr(b, site).weight.shape for b in each for site in SITES] for each in blocks]
     if shapes[0] != shapes[1]:
         raise ValueError(f"quantized must have the blocks of {model}, got {quantized}")

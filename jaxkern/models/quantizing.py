@@ -78,7 +78,9 @@ def _with_small_tables(model: Model, fmt: Format | None) -> Model:
     return dataclasses.replace(model, words=table, head=head)
 
 
-def quantize(model: Model, recipe: str | Recipe | None = None, *, calibration: Any = None) -> Model:
+def quantize(
+    model: Model, recipe: str | Recipe | None = None, *, calibration: Any = None, fake: bool = False
+) -> Model:
     """The model with quantized blocks, and its other large weights in their computing dtype.
 
     Args:
@@ -86,18 +88,23 @@ def quantize(model: Model, recipe: str | Recipe | None = None, *, calibration: A
             without float8, such as the A100.
         calibration: Texts, pairs of texts, or `(ids, padding_mask)` batches, which may also have
             token types. "mixed" needs it, "int8" is more accurate with it, and "fp8" ignores it.
+        fake: For training. The blocks become `FakeBlock`s, and every parameter stays as it is.
     """
     require_model("model", model)
     if not isinstance(model.words, jax.Array | np.ndarray):
         raise ValueError("model must hold floats, but its word table is already quantized")
-    recipe = as_recipe(
-        _default_recipe(model) if recipe is None else recipe, calibration is not None
-    )
+    recipe = _default_recipe(model) if recipe is None else recipe
+    embedding = as_recipe(recipe).format_at("embedding")
+    if fake and embedding:
+        raise ValueError("with fake=True the recipe must have no embedding: only blocks round")
     blocks = quantize_blocks(
         model.blocks,
         recipe,
         calibration=None if calibration is None else _stack_inputs(model, calibration),
         input_norm=model.embedding_norm,
+        fake=fake,
     )
-    model = _with_small_tables(model, recipe.format_at("embedding"))
+    if fake:
+        return dataclasses.replace(model, blocks=blocks)
+    model = _with_small_tables(model, embedding)
     return dataclasses.replace(model, blocks=StackedBlocks.of(blocks))

@@ -30,7 +30,7 @@ def factors(model):
 )
 def test_the_default_recipe_suits_the_card(model, monkeypatch, capability, dtype):
     def quantize_blocks(blocks, recipe, **options):
-        raise LookupError(recipe.weights)
+        raise LookupError(jk.Recipe.named(recipe).weights)
 
     monkeypatch.setattr(jk.models.quantizing, "quantize_blocks", quantize_blocks)
     monkeypatch.setattr(dispatch, "platform_of", lambda _: "cuda" if capability else "cpu")
