@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxkern import checks
 from jaxkern.checks import Shape
+from jaxkern.meshes import leading, resharded
 from jaxkern.ops import rows
 from jaxkern.ops.packing import Packing
 from jaxkern.pytree import node, static
@@ -19,9 +20,8 @@ _SCORES = "[batch, heads, query, key]"
 
 def _segments(ids: Any) -> jax.Array:
     """`[..., length, 2]`: where each token's run of equal ids starts and ends."""
-    if isinstance(ids, jax.Array) and (sharding := jax.typeof(ids).sharding).spec[-1] is not None:
-        whole_rows = jax.sharding.PartitionSpec(*sharding.spec[:-1], None)
-        ids = jax.sharding.reshard(ids, sharding.update(spec=whole_rows))
+    if isinstance(ids, jax.Array) and jax.typeof(ids).sharding.spec[-1] is not None:
+        ids = resharded(ids, leading(ids, ids.ndim - 1))
     # Compared in their own library, because NumPy's may have 64 bits.
     return _bounds(ids != ids.__array_namespace__().roll(ids, 1, axis=-1))
 
