@@ -46,15 +46,18 @@ add_library(
   ffi/convert/convert.cu
   ffi/convert/pack.cu
   ffi/convert/small_groups.cu
+  ffi/linear/activation_backward.cu
   ffi/linear/few_rows/linear.cu
   ffi/linear/few_rows/linear_skip_layer_norm.cu
   ffi/norm/any.cu
+  ffi/norm/backward.cu
   ffi/norm/int8.cu
   ffi/norm/norm.cu
   ffi/tokens/move.cu
   ffi/tokens/packing.cu
   ffi/tokens/select.cu
-  ffi/tokens/sort.cu)
+  ffi/tokens/sort.cu
+  ffi/tokens/sum_rows.cu)
 
 add_library(hopper OBJECT ffi/attention/hopper/tf32.cu)
 
@@ -71,8 +74,11 @@ function(instantiate kernels folder function)
 endfunction()
 instantiate(portable linear/portable linear F8 I8 BF16 F16)
 instantiate(portable linear/weight_only on_mma BF16-I4 BF16-I8 F16-I4 F16-I8)
+instantiate(portable attention/backward on_mma BF16 F16)
+instantiate(hopper attention/backward on_wgmma BF16 F16)
 instantiate(hopper linear/weight_only on_wgmma BF16-I4 BF16-I8 F16-I4 F16-I8)
 instantiate(hopper linear/hopper linear F8 I8 BF16 F16)
+instantiate(hopper linear/hopper linear_and_product BF16)
 instantiate(hopper linear/hopper linear_skip_layer_norm F8 I8 BF16 F16)
 instantiate(hopper attention/hopper attention BF16 F16)
 instantiate(hopper attention/hopper projected_attention F8 I8 BF16 F16)

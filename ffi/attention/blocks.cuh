@@ -1,6 +1,8 @@
 // What the kernels share whose blocks take one run each, and load its tokens themselves.
 #pragma once
 
+#include <cute/arch/copy_sm80.hpp>
+
 #include "attention/run.cuh"
 #include "common/overlap.cuh"
 
@@ -13,6 +15,23 @@ struct HeadRows {
   int bytes;
   int end;
 };
+
+// Starts copying rows from `first` on to `place(row, chunk)`, with zeros beyond those of the head.
+template <int kThreads, int kRows, int kChunks, class Place>
+__device__ __forceinline__ void start_rows(const HeadRows& head, int first, Place place) {
+  constexpr int kRowsAtOnce = kThreads / kChunks;
+  const int chunk = threadIdx.x % kChunks;
+  int row = threadIdx.x / kChunks;
+  const char* source = head.data + (first + row) * head.stride + chunk * 16;
+  const int rows = chunk * 16 < head.bytes ? head.end - first : 0;
+#pragma unroll
+  for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
+    cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
+        *reinterpret_cast<const cute::uint128_t*>(source), place(row, chunk), row < rows);
+    row += kRowsAtOnce;
+    source += kRowsAtOnce * head.stride;
+  }
+}
 
 struct RunRows {
   const AttentionArgs& args;

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "attention/attention.h"
+#include "attention/backward/backward.h"
 #include "common/call.h"
 #include "handlers.h"
 
@@ -70,9 +71,7 @@ void read_options(const Call& call, AttentionArgs& args) {
   args.query_lengths = call.optional_ints("query_lengths", args.batch);
   args.key_lengths = call.optional_ints("key_lengths", args.batch);
   args.segments = call.optional_ints("segments", int64_t{2} * args.batch * args.queries);
-  args.out = call.simple_sink("out", rows, args.head_dim);
   args.out_rows = {int64_t{args.queries} * args.heads, args.heads, 1};
-  if (call.has_output("logsumexp")) args.logsumexp = call.output("logsumexp").as<float>(rows);
   if (call.has_input("starts")) read_packing(call, args);
 }
 
@@ -116,6 +115,10 @@ cudaError_t attend(const Call& call, const AttentionArgs& args) {
 // `args` has Q, K, V and their sizes.
 void finish_and_launch(const Call& call, AttentionArgs args) {
   read_options(call, args);
+  args.out = call.simple_sink("out", args.rows(), args.head_dim);
+  if (call.has_output("logsumexp")) {
+    args.logsumexp = call.output("logsumexp").as<float>(args.rows());
+  }
   if (args.rows() == 0) return;
   args.full_precision = call.attribute<bool>("full_precision");
   if (call.attribute<bool>("folds_heads")) fold_heads(args);
@@ -153,9 +156,7 @@ Strides dense_strides(const AttentionArgs& args, int tokens, int64_t heads) {
   return {tokens * heads * head, heads * head, head};
 }
 
-}  // namespace
-
-void run_attention(const Call& call) {
+AttentionArgs read_separate(const Call& call) {
   const Buffer &query = call.input("query"), &key = call.input("key");
   AttentionArgs args = query_sizes(query, -3);
   args.keys = key.dim(-3);
@@ -166,11 +167,11 @@ void run_attention(const Call& call) {
   args.query = floats(query, args.dtype, query.size());
   args.key = floats(key, args.dtype, key_size);
   args.value = floats(call.input("value"), args.dtype, key_size);
-  finish_and_launch(call, args);
+  return args;
 }
 
 // Reads Q, K and V in place from a projection's result, [..., length, 3, heads, head_dim].
-void run_qkv_attention(const Call& call) {
+AttentionArgs read_qkv(const Call& call) {
   const Buffer& qkv = call.input("qkv");
   require(qkv.dim(-3) == 3, "qkv", "must be [..., length, 3, heads, head_dim]");
   AttentionArgs args = query_sizes(qkv, -4);
@@ -181,7 +182,50 @@ void run_qkv_attention(const Call& call) {
   args.query = floats(qkv, args.dtype, qkv.size());
   args.key = args.query + width;
   args.value = args.key + width;
-  finish_and_launch(call, args);
+  return args;
+}
+
+}  // namespace
+
+void run_attention(const Call& call) { finish_and_launch(call, read_separate(call)); }
+
+void run_qkv_attention(const Call& call) { finish_and_launch(call, read_qkv(call)); }
+
+void run_attention_backward(const Call& call) {
+  const bool joined = call.has_input("qkv");
+  AttentionBackwardArgs args{joined ? read_qkv(call) : read_separate(call)};
+  read_options(call, args);
+  require(byte_width(args.dtype) == 2 && args.head_dim <= kMaxBackwardHeadDim, "query",
+          "must hold 16-bit floats, in heads of up to 128");
+  require(args.rows() > 0 && args.keys > 0, "query and key", "must not be empty");
+  require(!args.bias.data && !args.traced_scale, "the scores", "must have no bias or traced scale");
+  const auto like_out = [&](std::string_view name) {
+    return floats(call.input(name), args.dtype, args.rows() * args.head_dim);
+  };
+  const auto gradient = [&](const std::string& name) {
+    const Buffer& result = call.output(name + "_gradient");
+    return const_cast<char*>(floats(result, args.dtype, call.input(name).size()));
+  };
+  args.out.data = const_cast<char*>(like_out("out"));
+  args.cotangent = like_out("cotangent");
+  args.logsumexp = call.input("logsumexp").as<float>(args.rows());
+  args.query_gradient = gradient(joined ? "qkv" : "query");
+  args.key_gradient = joined ? args.query_gradient + (args.key - args.query) : gradient("key");
+  args.value_gradient =
+      joined ? args.query_gradient + (args.value - args.query) : gradient("value");
+  const Buffer& terms = call.output("terms");
+  terms.as<float>(int64_t{2} * args.batch * args.heads * args.padded_queries());
+  args.terms = static_cast<float2*>(terms.aligned_data());
+  args.block_queries = call.attribute<int64_t>("block_queries");
+  args.block_keys = call.attribute<int64_t>("block_keys");
+
+  using namespace backward;
+  const auto kernel_for = [&]<DType T>(Tag<T>) {
+    return call.attribute<bool>("hopper") ? on_wgmma<T> : on_mma<T>;
+  };
+  const auto kernel =
+      args.dtype == DType::kF16 ? kernel_for(Tag<DType::kF16>{}) : kernel_for(Tag<DType::kBF16>{});
+  check_launch(kernel(args, call.stream()));
 }
 
 void run_projected_attention(const Call& call) {
@@ -197,6 +241,7 @@ void run_projected_attention(const Call& call) {
       "weight", "must have heads of 32 or 64, which fill a multiple of 64 rows");
   args.heads = args.key_heads = product.columns / 3 / args.head_dim;
   read_options(call, args);
+  args.out = call.simple_sink("out", args.rows(), args.head_dim);
   require(args.queries <= kProjectedRows && !args.is_pairwise() && !product.real.lengths, "x",
           "must have up to 128 tokens, and no bias or mask that depends on the query");
   require(product.x.dtype != DType::kF8 || product.fast_accumulation, "fast_accumulation",

@@ -26,7 +26,7 @@ __device__ __forceinline__ void write_rows(const AttentionArgs& args, const Run&
       staging[row][out_channel<Math>(i / 2, i % 2)] =
           attends ? out[i / 2][2 * h + i % 2] * inverse : 0.f;
     }
-    if (lane % 4 == 0 && first + row < args.queries) {
+    if (lane % 4 == 0 && first + row < run.written_end(args)) {
       write_total(args, first_row + row * args.out_rows.token, softmax.origin(h),
                   attends ? total : 0.f);
     }

@@ -5,8 +5,6 @@
 // not even NaN, enters a product.
 #pragma once
 
-#include <cute/arch/copy_sm80.hpp>
-
 #include "attention/blocks.cuh"
 #include "attention/output.cuh"
 #include "attention/score_rule.cuh"
@@ -39,18 +37,8 @@ struct AttentionShape {
 template <int kThreads, int kRows, int kPadded>
 __device__ __forceinline__ void start_copy(cute::uint128_t (&tile)[kRows][kPadded],
                                            const HeadRows& head, int first) {
-  constexpr int kChunks = kPadded - 1, kRowsAtOnce = kThreads / kChunks;
-  const int chunk = threadIdx.x % kChunks;
-  int row = threadIdx.x / kChunks;
-  const char* source = head.data + (first + row) * head.stride + chunk * 16;
-  const int rows = chunk * 16 < head.bytes ? head.end - first : 0;
-#pragma unroll
-  for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
-    cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(
-        *reinterpret_cast<const cute::uint128_t*>(source), tile[row][chunk], row < rows);
-    row += kRowsAtOnce;
-    source += kRowsAtOnce * head.stride;
-  }
+  start_rows<kThreads, kRows, kPadded - 1>(
+      head, first, [&](int row, int chunk) -> auto& { return tile[row][chunk]; });
 }
 
 template <class Shape, bool kPairwise>

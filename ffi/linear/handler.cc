@@ -3,6 +3,7 @@
 #include "common/call.h"
 #include "handlers.h"
 #include "linear/linear.h"
+#include "linear/training.h"
 
 namespace jaxkern {
 namespace {
@@ -52,6 +53,18 @@ LinearOutput read_output(const Call& call, const Product& product, int multiple)
           activation(call.attribute<std::string_view>("activation"))};
 }
 
+void launch_keeping_product(const Call& call, const Product& product, const LinearOutput& output,
+                            const Tiling& tiling) {
+  constexpr DType kDType = DType::kBF16;
+  const Sink kept = call.sink("product", product.rows, output.width);
+  require(tiling.hopper && product.x.dtype == kDType && output.out.dtype == kDType &&
+              kept.dtype == kDType,
+          "product", "needs Hopper's kernel, and bfloat16 throughout");
+  require_whole_rows("out", kDType, output.width);
+  check_launch(
+      hopper::linear_and_product<kDType>(product, {output, kept.data}, tiling, call.stream()));
+}
+
 }  // namespace
 
 Product read_product(const Call& call) {
@@ -69,6 +82,7 @@ void run_linear(const Call& call) {
   const LinearOutput output =
       read_output(call, product, tiling.hopper || tiling.is_for_few_rows() ? 1 : 8);
   if (product.rows == 0) return;
+  if (call.has_output("product")) return launch_keeping_product(call, product, output, tiling);
   if (tiling.is_for_few_rows())
     return check_launch(few_rows::linear(product, output, tiling, call.stream()));
 
@@ -78,6 +92,11 @@ void run_linear(const Call& call) {
     const auto kernel = tiling.hopper ? hopper::linear<kInput> : portable::linear<kInput>;
     return kernel(product, output, tiling, call.stream());
   }));
+}
+
+void run_activation_backward(const Call& call) {
+  const Activation function = activation(call.attribute<std::string_view>("activation"));
+  check_launch(activation_backward(read_row_gradient(call, 1), function, call.stream()));
 }
 
 void run_weight_only_linear(const Call& call) {

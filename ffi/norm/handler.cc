@@ -2,9 +2,18 @@
 
 #include "common/call.h"
 #include "handlers.h"
+#include "norm/backward.h"
 #include "norm/norm.h"
 
 namespace jaxkern {
+namespace {
+
+Source floats_like_x(const Call& call, const std::string& name) {
+  require(is_float(call.input(name).dtype()), name, "must hold floats");
+  return call.source(name, call.input("x").rows(), call.input("x").dim(-1));
+}
+
+}  // namespace
 
 NormStage read_norm_stage(const Call& call, int rows, int width) {
   NormStage norm{};
@@ -35,6 +44,39 @@ void run_skip_layer_norm(const Call& call) {
   }
   args.scratch = call.optional_scratch();
   check_launch(skip_layer_norm(args, call.stream()));
+}
+
+RowGradient read_row_gradient(const Call& call, int sums) {
+  const Buffer &x = call.input("x"), &of_parts = call.output("sums");
+  RowGradient args{floats_like_x(call, "x"), floats_like_x(call, "cotangent")};
+  args.width = x.dim(-1);
+  args.groups = of_parts.count_before(-3);
+  args.parts = of_parts.dim(-3);
+  require(x.size() > 0 && args.width % 8 == 0, "x", "must have rows of a multiple of 8 columns");
+  require(of_parts.size() > 0 && x.rows() % args.groups == 0 && args.parts < 1 << 16, "sums",
+          "must have groups that divide the rows, with fewer than 2^16 parts");
+  args.rows = x.rows() / args.groups;
+  require(is_float(call.output("gradient").dtype()), "gradient", "must hold floats");
+  args.gradient = call.sink("gradient", x.rows(), args.width);
+  of_parts.aligned_data();
+  args.sums = of_parts.as<float>(int64_t{of_parts.count_before(-2)} * sums * args.width);
+  args.real = call.real_rows(x);
+  return args;
+}
+
+void run_norm_backward(const Call& call) {
+  NormBackwardArgs args{read_row_gradient(call, 3)};
+  require(args.width <= kMaxBackwardWidth, "x", "must have up to 9216 columns");
+  if (call.has_input("skip")) args.skip = floats_like_x(call, "skip");
+  if (call.has_input("total_cotangent")) {
+    args.total_cotangent = floats_like_x(call, "total_cotangent");
+  }
+  require(call.has_input("gamma"), "gamma", "is a missing operand");
+  args.gamma = call.optional_vector("gamma", args.width);
+  args.bias = call.optional_vector("bias", args.width);
+  args.epsilon = call.attribute<float>("epsilon");
+  args.rms = call.attribute<bool>("rms");
+  check_launch(norm_backward(args, call.stream()));
 }
 
 }  // namespace jaxkern

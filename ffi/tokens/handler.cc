@@ -1,5 +1,6 @@
 #include "common/call.h"
 #include "handlers.h"
+#include "tokens/sum_rows.h"
 #include "tokens/tokens.h"
 
 namespace jaxkern {
@@ -80,6 +81,29 @@ void run_scatter_tokens(const Call& call) {
                                  cudaMemcpyDeviceToDevice, call.stream()));
   }
   check_launch(scatter_tokens(args, scratch, call.stream()));
+}
+
+void run_sum_rows(const Call& call) {
+  const Buffer &x = call.input("x"), &out = call.output("out"), &partials = call.output("partials");
+  SumRowsArgs args{.matrices = out.count_before(-2), .rows = out.dim(-2), .width = out.dim(-1)};
+  require(x.size() > 0 && out.size() > 0 && is_float(x.dtype()) && is_float(out.dtype()),
+          "x and out", "must hold floats, and not be empty");
+  require(args.width % 8 == 0 && args.width <= kMaxSummedWidth, "out",
+          "must have a multiple of 8 columns, up to 2^23");
+  args.count = x.rows() / args.matrices;
+  args.x = call.source("x", args.entries(), args.width);
+  args.out = call.sink("out", out.rows(), args.width);
+  args.ids = call.input("ids").as<int32_t>(args.entries());
+  args.offset = call.optional_ints("offset", 1);
+  for (const auto name : {"bounds", "partials"}) call.output(name).aligned_data();
+  args.order = call.output("order").as<int32_t>(int64_t{4} * args.entries());
+  args.bounds = call.output("bounds").as<int32_t>(int64_t{2} * out.rows());
+  args.partials = partials.as<float>(partials.size());
+  require(partials.size() >= int64_t{args.stretches()} * args.width, "partials", "is too small");
+  const Buffer& storage = call.output("storage");
+  require(storage.size() > 0, "storage", "must not be empty");
+  args.storage = {storage.as<float>(storage.size()), storage.size()};
+  check_launch(sum_rows(args, call.stream()));
 }
 
 }  // namespace jaxkern

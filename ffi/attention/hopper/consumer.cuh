@@ -232,7 +232,7 @@ class Consumer {
     if (!args_.logsumexp && !args_.totals) return;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if (threadIdx.x % 4 || query + 8 * h >= args_.queries) continue;
+      if (threadIdx.x % 4 || query + 8 * h >= run.written_end(args_)) continue;
       write_total(args_, args_.out_rows.at(run.out_batch, query + 8 * h, run.head), mean.origin(h),
                   totals[h]);
     }
