@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxkern import checks
 from jaxkern.formats import Format
-from jaxkern.ops.linear import ACTIVATIONS
+from jaxkern.ops.activation import ACTIVATIONS
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand
 

@@ -8,9 +8,9 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxkern import linker
+from jaxkern import linker, partitioning
 from jaxkern.meshes import is_on_mesh
-from jaxkern.primitive import Call, moving_tangents, replaced
+from jaxkern.primitive import Call, jvp_at, moving_tangents
 
 
 def chain[**P, R](f: Callable[P, R]) -> Callable[P, R]:
@@ -69,8 +69,8 @@ def _linked(*operands: Any, program: Any) -> list[Any]:
 
 
 def _lower_for_cuda(context: Any, *operands: Any, program: Any) -> Any:
-    # In a program for several platforms, each op has to choose for itself.
-    alone = len(context.module_context.platforms) == 1
+    # In a program for several platforms or devices, each op has to choose for itself.
+    alone = len(context.module_context.platforms) == partitioning.device_count(context) == 1
     return mlir.lower_fun(_linked if alone else _unchained)(context, *operands, program=program)
 
 
@@ -83,12 +83,7 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, program: 
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, program: Any) -> Any:
-    moving = moving_tangents(tangents)
-    return jax.jvp(
-        lambda floats: _unchained(*replaced(operands, floats), program=program),
-        [{i: operands[i] for i in moving}],
-        [moving],
-    )
+    return jvp_at(jaxpr_as_fun(program), operands, moving_tangents(tangents))
 
 
 _chain_p = Primitive("jaxkern_chain")

@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from jaxkern import dispatch, table
+from jaxkern.layout import on_one_device
 from jaxkern.primitive import Call
 
 
@@ -69,4 +70,5 @@ def explain(
         return f(*args, **kwargs)
 
     platform = "cuda" if platform == "gpu" else platform or dispatch.platform_of(leaves)
-    return Explanation(_steps(jax.make_jaxpr(call)(arrays).jaxpr, platform))
+    with on_one_device(True):
+        return Explanation(_steps(jax.make_jaxpr(call)(arrays).jaxpr, platform))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
 
+from jaxkern import partitioning
 from jaxkern.checks import Shape
 from jaxkern.formats import Format
 from jaxkern.launch import Launch
@@ -37,6 +38,7 @@ def _load() -> tuple[ModuleType | None, str | None]:
         return None, f"the CUDA kernels were built for jaxlib {module.jaxlib_version} or later"
     for name, handler in module.handlers.items():
         jax.ffi.register_ffi_target(f"jaxkern_{name}", handler, platform="CUDA")
+        jax.ffi.register_ffi_target_as_batch_partitionable(f"jaxkern_{name}")
     return module, None
 
 
@@ -57,7 +59,7 @@ def _terms(name: str, shape: Shape, group_size: int | None, *terms: Any) -> dict
     full = (*(rows if math.prod(rows) == 1 else shape[:-1]), groups)
     names = (f"{name}_scale", f"{name}_offset")
     named = {
-        key: jnp.broadcast_to(term, full) if term.size != math.prod(full) else term
+        key: jnp.broadcast_to(term, full) if term.size != math.prod(full) else term.reshape(full)
         for key, term in zip(names, present, strict=False)
     }
     return named | ({f"{name}_group": group_size} if groups > 1 else {})
@@ -87,12 +89,15 @@ def custom_call(
     handler: str,
     operands: Mapping[str, Operand | None],
     results: Mapping[str, Result],
+    batch: Shape = (),
     overwrites: Mapping[str, str] | None = None,
     **attributes: Any,
 ) -> dict[str, Operand]:
     """Calls a handler with named buffers.
 
-    `overwrites` maps an operand to the result that takes over its buffer.
+    Args:
+        batch: The leading dimensions along which no result depends on another's operands.
+        overwrites: Maps an operand to the result that takes over its buffer.
     """
     told, outputs = dict(attributes), {}
     for name, value in operands.items():
@@ -119,6 +124,7 @@ def custom_call(
         tuple(outputs.values()),
         tuple(settings.items()),
         tuple(aliases),
+        batch if partitioning.shards(batch) > 1 else (),
     )
     written = dict(zip(outputs, launch.bind(*inputs.values()), strict=True))
 

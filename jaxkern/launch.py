@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxkern import partitioning
+
 # XLA may pass a slice in place, at an address that no kernel can read. A handler moves such an
 # operand into spare memory first. One above this size is not worth the room, so XLA copies it.
 _SPARED_BYTES = 2**27
@@ -36,6 +38,7 @@ class Launch(NamedTuple):
     shapes: tuple[jax.ShapeDtypeStruct, ...]  # Of the results.
     settings: tuple[tuple[str, Any], ...]
     aliases: tuple[tuple[int, int], ...]  # An operand, and the result that takes over its buffer.
+    batch: tuple[int, ...]  # The leading dimensions, if XLA may split them over devices.
 
     def attributes(self) -> dict[str, Any]:
         return dict(
@@ -49,12 +52,15 @@ class Launch(NamedTuple):
 
 
 def _custom_call(*arrays: jax.Array, launch: Launch) -> Any:
-    call = jax.ffi.ffi_call(
-        f"jaxkern_{launch.handler}",
-        [*launch.shapes, spare_for(arrays)],
-        input_output_aliases=dict(launch.aliases),
-    )
-    return call(*map(aligned_or_spared, arrays), **launch.attributes())[:-1]
+    target, results = f"jaxkern_{launch.handler}", [*launch.shapes, spare_for(arrays)]
+    operands = list(map(aligned_or_spared, arrays))
+    if not launch.batch or not all(x.size for x in arrays):
+        call = jax.ffi.ffi_call(target, results, input_output_aliases=dict(launch.aliases))
+        return call(*operands, **launch.attributes())[:-1]
+    names = (*launch.operands, *launch.results, "spare")
+    return partitioning.call_on_shards(
+        target, names, operands, results, launch.batch, launch.attributes()
+    )[:-1]
 
 
 def _shapes(*_: Any, launch: Launch) -> list[Any]:

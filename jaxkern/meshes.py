@@ -1,5 +1,6 @@
 """What ops and layers need to know of JAX's meshes."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,20 @@ import jax
 
 def is_on_mesh(x: Any) -> bool:
     return not (jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().empty)
+
+
+def most_shards(x: Any) -> int | None:
+    """Over how many devices XLA may split `x`, or None if no mesh shows."""
+    for mesh in (jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh):
+        if not mesh.empty:
+            return math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+    return None
+
+
+def copies(aval: Any) -> int:
+    """Over how many devices Explicit axes are known to repeat an array."""
+    mesh, used = aval.sharding.mesh, jax.tree.leaves(tuple(aval.sharding.spec.partitions))
+    return math.prod(mesh.shape[name] for name in mesh.explicit_axes if name not in used)
 
 
 def sharded_as(f: Callable[..., Any], shardings: Any) -> Callable[..., Any]:

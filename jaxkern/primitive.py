@@ -11,12 +11,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxkern import checks, dispatch
-from jaxkern.meshes import sharded_as
+from jaxkern import checks, dispatch, partitioning
+from jaxkern.meshes import copies, resharded, sharded_as
 from jaxkern.qarray import Operand, QArray
 from jaxkern.results import Result
 
 Outputs = dict[str, Operand]
+Arrays = dict[str, jax.Array]
+Differentiated = tuple[Outputs, Outputs]  # Results, and their tangents.
 
 
 class Op:
@@ -26,7 +28,7 @@ class Op:
     """
 
     name: ClassVar[str]
-    # The fields whose leading dimensions are the batch. Results are sharded like the first.
+    # The fields whose leading dimensions are the batch. Without any, `vmap` maps the reference.
     batched: ClassVar[tuple[str, ...]]
     # The names of the leaves in them that may have size 1 in a batch dimension.
     broadcasting: ClassVar[tuple[str, ...]] = ("scale", "offset")
@@ -37,6 +39,10 @@ class Op:
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             cls.primitive = _define(cls.name)
+
+    def lead(self) -> Any:
+        """The array that the results are sharded like."""
+        return jax.tree.leaves(getattr(self, self.batched[0]))[0]
 
     def results(self) -> dict[str, Result]:
         """The shape rule."""
@@ -69,16 +75,46 @@ class Op:
         """
         raise NotImplementedError
 
-    @property
-    def splits_to_differentiate(self) -> bool:
-        return self.is_fused
+    def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated | None:
+        """Forward mode. With None a fused op splits, and any other takes `tangents`.
+
+        Args:
+            moving: The tangents that are not known to be zero, by paths such as "visible.bias".
+        """
+        return None
+
+    def transpose(self, cotangents: Arrays, implementation: str | None) -> Outputs | None:
+        """The gradients of the arguments that the op is linear in, by their paths.
+
+        Those arguments are abstract, and cotangents that are known to be zero are left out. With
+        None, the reference is transposed.
+        """
+        raise NotImplementedError(f"{self.name} has no transpose; use jax.vjp")
+
+    def tangents(self, moving: Arrays) -> Arrays:
+        """Those of the results, from the reference."""
+        leaves, call = self._flattened(None)
+        places = {".".join(path): i for i, path in enumerate(_paths(self))}
+        by_place = {places[n]: x.astype(leaves[places[n]].dtype) for n, x in moving.items()}
+        return self._outputs(jvp_at(call.on_any_mesh, leaves, by_place)[1])
 
     def bind(self, implementation: str | None) -> Outputs:
         checks.one_of("implementation", implementation, dispatch.IMPLEMENTATIONS)
+        leaves, call = self._flattened(implementation)
+        return self._outputs(self.primitive.bind(*_vary_together(leaves), call=call))
+
+    def _flattened(self, implementation: str | None) -> tuple[list[Any], "Call"]:
         leaves, tree = jax.tree.flatten(self)
-        call = Call(tree, implementation, jax.default_matmul_precision.value, dispatch.planned())
-        outputs = self.primitive.bind(*_vary_together(leaves), call=call)
-        return jax.tree.unflatten(jax.tree.structure(_abstract_results(self)), outputs)
+        precision = jax.default_matmul_precision.value
+        return leaves, Call(tree, implementation, precision, dispatch.planned())
+
+    def _outputs(self, leaves: Sequence[Any]) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(_abstract_results(self)), leaves)
+
+
+def unforced(implementation: str | None) -> str | None:
+    """For derivatives, which are XLA's where they have no kernel even if "cuda" was asked for."""
+    return None if implementation == "cuda" else implementation
 
 
 class Call(NamedTuple):
@@ -94,28 +130,33 @@ class Call(NamedTuple):
         return self.tree.unflatten(leaves)
 
     @contextlib.contextmanager
-    def _settings(self) -> Iterator[None]:
+    def settings(self) -> Iterator[None]:
         with jax.default_matmul_precision(self.precision), dispatch.plan_for(self.planned):
             yield
 
     def why_fallback(self, op: Op, platform: str) -> str | None:
-        with self._settings():
+        with self.settings():
             return dispatch.why_fallback(op, self.implementation, platform)
 
     def fallback(self, *leaves: jax.Array) -> list[jax.Array]:
         op = self.op(leaves)
-        with self._settings(), jax.numpy_rank_promotion("allow"):
+        with self.settings(), jax.numpy_rank_promotion("allow"):
             values = op.reference()
             return jax.tree.leaves(
                 {name: result.format.encode(values[name]) for name, result in op.results().items()}
             )
 
-    def kernel(self, *leaves: jax.Array) -> list[jax.Array]:
-        with self._settings():
+    def on_any_mesh(self, *leaves: jax.Array) -> list[jax.Array]:
+        """The fallback outside a lowering. It ignores shardings there too."""
+        results = _abstract_eval(*map(jax.typeof, leaves), call=self)
+        return sharded_as(self.fallback, [result.sharding for result in results])(*leaves)
+
+    def kernel(self, *leaves: jax.Array, devices: int = 1) -> list[jax.Array]:
+        with self.settings(), partitioning.over(devices):
             return jax.tree.leaves(self.op(leaves).launch(dispatch.target_card()))
 
     def split(self, *leaves: jax.Array) -> list[jax.Array]:
-        with self._settings():
+        with self.settings():
             return jax.tree.leaves(self.op(leaves).split(self.implementation))
 
     def __repr__(self) -> str:
@@ -139,6 +180,7 @@ def _define(name: str) -> Primitive:
     mlir.register_lowering(primitive, functools.partial(_lower, True), platform="cuda")
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
+    ad.primitive_transposes[primitive] = _transpose
     return primitive
 
 
@@ -158,7 +200,7 @@ def _abstract_results(op: Op) -> dict[str, Any]:
 
 def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
     op = call.op(avals)
-    lead = jax.tree.leaves(getattr(op, op.batched[0]))[0]
+    lead = op.lead()
 
     def like_lead(result: jax.ShapeDtypeStruct) -> Any:
         shape = result.shape if op.keeps_columns else result.shape[:-1]
@@ -183,7 +225,9 @@ def _lower(for_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
     plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         otherwise = call.split if op.is_fused else call.fallback
-        rule = mlir.lower_fun(otherwise if reason else call.kernel)
+        devices = partitioning.device_count(context) // copies(op.lead())
+        kernel = functools.partial(call.kernel, devices=devices)
+        rule = mlir.lower_fun(otherwise if reason else kernel)
         return rule(context.replace(avals_in=plain), *operands)
 
 
@@ -206,8 +250,8 @@ def _batch(
     op = call.op(leaves)
     paths = _paths(op)
     mapped = {path[0] for path, dim in zip(paths, dims, strict=True) if dim is not None}
-    if op.is_fused and op.batched[0] not in mapped:
-        outputs = jax.vmap(call.split, tuple(dims))(*leaves)
+    if not op.batched or (op.is_fused and op.batched[0] not in mapped):
+        outputs = jax.vmap(call.split if op.is_fused else call.on_any_mesh, tuple(dims))(*leaves)
         return outputs, [0] * len(outputs)
     if not mapped.issubset(op.batched):
         outputs = _loop(bind, leaves, dims)
@@ -247,28 +291,50 @@ def moving_tangents(tangents: Sequence[Any]) -> dict[int, jax.Array]:
     }
 
 
+def jvp_at(f: Callable[..., Any], leaves: Sequence[jax.Array], moving: dict[int, jax.Array]) -> Any:
+    """`jax.jvp`, with tangents for only some arguments."""
+    primals = {i: leaves[i] for i in moving}
+    return jax.jvp(lambda floats: f(*replaced(leaves, floats)), [primals], [moving])
+
+
 def _jvp(
     primitive: Primitive, leaves: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[jax.Array], list[Any]]:
     op = call.op(leaves)
-    constant = [isinstance(getattr(op, path[0]), QArray) for path in _paths(op)]
+    paths = _paths(op)
+    parts = jax.tree.leaves(op, is_leaf=lambda part: isinstance(part, QArray))
+    constant = [isinstance(part, QArray) for part in parts for _ in jax.tree.leaves(part)]
     moving = {i: tangent for i, tangent in moving_tangents(tangents).items() if not constant[i]}
     if moving and any(result.format.quantized for result in op.results().values()):
         raise TypeError(
             f"{op.name} has a quantized result, which cannot be differentiated. Keep the result "
             "in a float dtype and round it with jaxkern.fake_quantize."
         )
-    primals = {i: leaves[i] for i in moving}
-    if moving and op.splits_to_differentiate:
-        return jax.jvp(lambda floats: call.split(*replaced(leaves, floats)), [primals], [moving])
-    outputs = primitive.bind(*leaves, call=call)
     if not moving:
+        outputs = primitive.bind(*leaves, call=call)
         return outputs, [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
+    with call.settings():
+        named = {".".join(paths[i]): tangent for i, tangent in moving.items()}
+        if own := op.differentiate(named, call.implementation):
+            return jax.tree.leaves(own[0]), jax.tree.leaves(own[1])
+    if op.is_fused:
+        return jvp_at(call.split, leaves, moving)
+    return primitive.bind(*leaves, call=call), jvp_at(call.on_any_mesh, leaves, moving)[1]
 
-    def reference(floats: dict[int, jax.Array], leaves: Sequence[jax.Array]) -> list[jax.Array]:
-        return call.fallback(*replaced(leaves, floats))
 
-    # As in the lowering, the reference ignores shardings.
-    reference = sharded_as(reference, [jax.typeof(output).sharding for output in outputs])
-    _, derivatives = jax.jvp(lambda floats: reference(floats, leaves), [primals], [moving])
-    return outputs, derivatives
+def _transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list[Any]:
+    op = call.op([leaf.aval if ad.is_undefined_primal(leaf) else leaf for leaf in leaves])
+    given = {n: x for n, x in op._outputs(cotangents).items() if not isinstance(x, ad.Zero)}
+    if not given:
+        return [None] * len(leaves)
+    with call.settings():
+        named: Any = op.transpose(given, unforced(call.implementation))
+    linear = {i: leaf.aval for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)}
+    if named is None:
+        zeros = {i: ad.zeros_like_aval(aval.to_ct_aval()) for i, aval in linear.items()}
+        _, pull_back = jax.vjp(lambda floats: call.on_any_mesh(*replaced(leaves, floats)), zeros)
+        (gradients,) = pull_back(list(map(ad.instantiate_zeros, cotangents)))
+    else:
+        paths = _paths(op)
+        gradients = {i: resharded(named[".".join(paths[i])], linear[i].sharding) for i in linear}
+    return [gradients.get(i) for i in range(len(leaves))]

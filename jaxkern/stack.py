@@ -49,9 +49,11 @@ def transformer_stack(
         scores = (*x.shape[:-2], blocks[0].num_heads, x.shape[-2], x.shape[-2])
         require_all_dimensions("bias", checks.floats("bias", bias), scores)
 
-    layout = Layout(x.shape[:-1], real, lengths, segment_ids, bias).packed(x, implementation)
-    forward = Forward(layout, implementation)
-    return layout.leave(chain(forward.__call__)(blocks, layout.enter(x)))
+    def run(layout: Layout) -> jax.Array:
+        forward = Forward(layout, implementation)
+        return layout.leave(chain(forward.__call__)(blocks, layout.enter(x)))
+
+    return Layout(x.shape[:-1], real, lengths, segment_ids, bias).run(run, x, implementation)
 
 
 def transformer_block(

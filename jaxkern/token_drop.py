@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxkern import checks
 from jaxkern.checks import Shape
 from jaxkern.meshes import leading, resharded, sharded_as
-from jaxkern.ops.tokens import gather_tokens, scatter_tokens
+from jaxkern.ops.tokens import gather_tokens, require_numbers, scatter_tokens
 
 
 def _real_first(indices: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -25,6 +25,7 @@ def _of_tokens(
     name: str, value: Any, indices: jax.Array, tokens: Shape, implementation: str | None
 ) -> jax.Array:
     array = checks.array(name, value)
+    require_numbers(name, array)
     if array.shape[:2] not in (tokens, (1, tokens[1])):
         raise ValueError(
             f"{name} must be [batch, length, ...], which starts with {tokens} or "

@@ -27,7 +27,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def packs_as_on_one_device(monkeypatch):
     """The further CPU devices are only for the tests of sharding, which can undo this."""
-    monkeypatch.setattr(layout, "_may_fall_back_in_shards", lambda _: False)
+    monkeypatch.setattr(layout, "_unseen_shards", lambda: 1)
 
 
 @pytest.fixture

@@ -83,6 +83,15 @@ def test_16_bit_gradients_with_a_checkpoint_and_for_each_example(run, name):
         assert_near(ours, jax.tree.map(lambda leaf: np.asarray(leaf, BF16), expected), 0.02)
 
 
+@every_op
+def test_transposing_the_backward_pass_gives_forward_mode(name):
+    op, floats = of_floats(name, "bf16")
+    results, pull_back = jax.vjp(op, floats)
+    (got,) = jax.linear_transpose(pull_back, results)((floats,))
+    expected = jax.jvp(op, [floats], [floats])[1]
+    assert_near(*(dict(enumerate(jax.tree.leaves(x))) for x in (got, expected)), 0.02)
+
+
 @pytest.mark.parametrize("shape", [(2, 1, 1, 6), (1, 2, 6, 6)])
 def test_the_bias_and_the_scale_of_multihead_attention(shape):
     def attend(qkv_bias, bias_qk, scale):

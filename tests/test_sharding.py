@@ -74,6 +74,19 @@ def test_attention_on_any_explicitly_sharded_axis(spec):
         assert relative_error(ours, exact(expected)) < 2e-3
 
 
+def test_a_reduced_parameter_gets_an_unreduced_gradient():
+    def gradient(gamma, x):
+        return jax.grad(lambda gamma: jnp.sin(jk.layer_norm(x, gamma)).sum())(gamma)
+
+    arguments = normal("gamma", 16).astype(F32), normal("x", 8, 16).astype(F32)
+    mesh = Mesh(jax.devices("cpu"), "x", axis_types=(AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        got = jax.jit(gradient)(*jax.device_put(arguments, (P(reduced={"x"}), P("x"))))
+        assert got.sharding.spec.unreduced == {"x"}
+        got = jax.device_get(jax.sharding.reshard(got, P()))
+    assert_allclose(got, gradient(*arguments), atol=1e-5)
+
+
 def test_the_gradient_of_a_replicated_weight_inside_shard_map():
     x, weight = normal("x", 4, 3, 16).astype(np.float32), normal("w", 8, 16).astype(np.float32)
     mesh = Mesh(jax.devices("cpu"), "batch")

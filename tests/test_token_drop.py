@@ -177,3 +177,9 @@ def test_the_schedule_takes_an_optimizers_count():
     for keywords in ({"step": -1}, {"start": 129}, {"stages": 1}):
         with pytest.raises(ValueError, match="must be at least"):
             schedule(**{"step": 0} | keywords)
+
+
+def test_random_keys_are_refused_by_their_name():
+    keys = jax.random.split(jax.random.key(0), (1, 3))
+    with pytest.raises(TypeError, match=r"per_token\['keys'\] must hold numbers"):
+        jk.with_token_drop(lambda x, keys: x, np.ones((1, 3)), [[0]], per_token={"keys": keys})

@@ -1,6 +1,7 @@
 """The fastest encoder that plain JAX gives: bfloat16, one QKV matmul, cuDNN and tanh GELU."""
 
 import typing
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 from jaxkern import codec, dispatch
 from jaxkern.block import Block, Dense, Norm
 from jaxkern.models.model import Model, first_position
-from jaxkern.ops.linear import ACTIVATIONS
+from jaxkern.ops.activation import ACTIVATIONS
 
 
-def cast(model: Model) -> Model:
+def cast[T: (Model, Block)](model: T) -> T:
     """Do this once, outside the timed function."""
     return jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), model)
 
@@ -52,6 +53,16 @@ def _mlp(block: Block, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     return dense(activation(dense(x, block.mlp_in)), block.mlp_out)
 
 
+def stack(blocks: Sequence[Block], x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    for block in blocks:
+        for half, norm in ((_attention, block.attention_norm), (_mlp, block.mlp_norm)):
+            if block.post_norm:
+                x = layer_norm(x + half(block, x, lengths), norm, block.epsilon)
+            else:
+                x += half(block, layer_norm(x, norm, block.epsilon), lengths)
+    return x
+
+
 def encode(model: Model, ids: jax.Array, lengths: jax.Array | None) -> jax.Array:
     """The last hidden state of a `cast` model. It is arbitrary beyond `lengths`."""
     positions = model.positions[first_position(model.skipped_id) :][: ids.shape[1]]
@@ -60,10 +71,5 @@ def encode(model: Model, ids: jax.Array, lengths: jax.Array | None) -> jax.Array
         x += model.token_types[0]
     epsilon = model.blocks[0].epsilon
     x = layer_norm(x, model.embedding_norm, epsilon) if model.embedding_norm else x
-    for block in model.blocks:
-        for half, norm in ((_attention, block.attention_norm), (_mlp, block.mlp_norm)):
-            if block.post_norm:
-                x = layer_norm(x + half(block, x, lengths), norm, block.epsilon)
-            else:
-                x += half(block, layer_norm(x, norm, block.epsilon), lengths)
+    x = stack(model.blocks, x, lengths)
     return layer_norm(x, model.final_norm, epsilon) if model.final_norm else x

@@ -220,21 +220,24 @@ def last_state(
 
 @functools.partial(jax.jit, static_argnames=("with_head", "implementation"))
 def _run(model: Model, batch: Batch, with_head: bool, implementation: str | None) -> jax.Array:
-    layout, head = batch.layout(implementation), model.head if with_head else None
+    head = model.head if with_head else None
 
-    @chain
-    def kernels(model: Model, batch: Batch) -> jax.Array:
-        forward = Forward(layout, implementation)
-        if not isinstance(head, Head):
-            return last_state(model, batch, layout, forward)
-        x = last_state(model, batch, layout, forward, head.dtype)
-        return head(x, model.words, model.blocks[-1].epsilon, layout.lengths, implementation)
+    def in_layout(layout: Layout) -> jax.Array:
+        @chain
+        def kernels(model: Model, batch: Batch) -> jax.Array:
+            forward = Forward(layout, implementation)
+            if not isinstance(head, Head):
+                return last_state(model, batch, layout, forward)
+            x = last_state(model, batch, layout, forward, head.dtype)
+            return head(x, model.words, model.blocks[-1].epsilon, layout.lengths, implementation)
+
+        return layout.leave(kernels(model, batch))
 
     unknown = _unknown(batch.ids, model.words.shape[0], batch.real)
     if batch.types is not None:
         unknown |= _unknown(batch.types, type_count(model), batch.real)
     spoiled = unknown.any(axis=-1)[..., None, None]
-    x = layout.leave(kernels(model, batch))
+    x = Layout(batch.ids.shape, batch.real).run(in_layout, batch.ids, implementation)
     if isinstance(head, SequenceHead):
         return jnp.where(spoiled[..., 0], jnp.nan, head(x, batch.ids, batch.real, implementation))
     return jnp.where(spoiled, jnp.nan, x)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxkern import checks, codec
 from jaxkern.block import Norm
-from jaxkern.ops.linear import ACTIVATIONS, implementation_for, linear
+from jaxkern.ops.activation import ACTIVATIONS
+from jaxkern.ops.linear import implementation_for, linear
 from jaxkern.ops.norm import layer_norm
 from jaxkern.pytree import node, static
 

@@ -9,34 +9,32 @@ from jax.typing import ArrayLike
 from jaxkern import checks, codec
 from jaxkern.dispatch import Card
 from jaxkern.ops import rows
-from jaxkern.ops.attention_core import AttentionOp, softmax_scale
+from jaxkern.ops.attention_core import AttentionOnHeads, softmax_scale
 from jaxkern.ops.attention_plan import Problem
-from jaxkern.ops.quantize import Dequantize
+from jaxkern.ops.quantize import as_floats
 from jaxkern.ops.visibility import visibility
 from jaxkern.primitive import Outputs
-from jaxkern.pytree import node, static
+from jaxkern.pytree import node
 from jaxkern.qarray import Operand, QArray, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
 
 
 @node
-class DotProductAttention(AttentionOp):
+class DotProductAttention(AttentionOnHeads):
     query: Operand
     key: Operand
     value: Operand
-    return_residual: bool = static()
 
     name = "dot_product_attention"
     batched = ("query", "key", "value", "visible")
 
-    @property
-    def _inputs(self) -> dict[str, Operand]:
+    def inputs(self) -> dict[str, Operand]:
         return {"query": self.query, "key": self.key, "value": self.value}
 
     @property
     def _dtype(self) -> np.dtype:
         """What the kernel multiplies in. Beside an offset, 16 bits may not resolve a step."""
-        if any(isinstance(x, QArray) and x.offset is not None for x in self._inputs.values()):
+        if any(isinstance(x, QArray) and x.offset is not None for x in self.inputs().values()):
             return checks.F32
         return first_float_dtype(self.query, self.key, self.value)
 
@@ -47,26 +45,24 @@ class DotProductAttention(AttentionOp):
         return results
 
     def reference(self) -> dict[str, jax.Array]:
-        inputs: list[Any] = list(self._inputs.values())
+        inputs: list[Any] = list(self.inputs().values())
         if any(isinstance(x, QArray) for x in inputs):
             inputs = list(map(codec.decode, inputs))
         return self.attend(*inputs)
 
     def obstacle(self, card: Card) -> str | None:
-        found = rows.size_obstacle(**self._inputs, out=self.results()["out"])
+        found = rows.size_obstacle(**self.inputs(), out=self.results()["out"])
         return found or self.shape_obstacle(self._dtype, self.query.shape)
 
-    def launch(self, card: Card) -> Outputs:
-        def as_floats(x: Operand) -> Any:
-            if not isinstance(x, QArray):
-                return x.astype(self._dtype)
-            return Dequantize(x, None, ResultFormat(self._dtype)).launch(card)["out"]
-
-        operands = {name: as_floats(x) for name, x in self._inputs.items()}
+    def problem(self) -> Problem:
         *batch, queries, heads, head_dim = self.query.shape
         keys, key_heads = self.key.shape[-3:-1]
-        problem = Problem(tuple(batch), queries, keys, heads, key_heads, head_dim)
-        return self.launch_kernel(self.name, operands, problem, card)
+        return Problem(tuple(batch), queries, keys, heads, key_heads, head_dim)
+
+    def launch(self, card: Card) -> Outputs:
+        dtype = self._dtype
+        operands = {n: as_floats(x, dtype, card).astype(dtype) for n, x in self.inputs().items()}
+        return self.launch_kernel(self.name, operands, card)
 
 
 def _unbatched(x: Any, rank: int) -> Any:
@@ -147,10 +143,10 @@ def dot_product_attention(
         visible,
         result_format("out_format", out_format, query.shape, default),
         *softmax_scale(scale, head_dim),
+        checks.flag("return_residual", return_residual),
         query,
         key,
         value,
-        checks.flag("return_residual", return_residual),
     ).bind(implementation)
     if not return_residual:
         return outputs["out"]

@@ -13,11 +13,12 @@ from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
 from jaxkern.ops import attention_plan, attention_reference, rows
+from jaxkern.ops.attention_backward import AttentionBackward, has_backward_kernel
 from jaxkern.ops.attention_plan import Problem
 from jaxkern.ops.quantize import finish_format, tile_format
 from jaxkern.ops.tiling import row_padding
 from jaxkern.ops.visibility import Visibility
-from jaxkern.primitive import Op, Outputs
+from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, assemble
 from jaxkern.results import INDICES, Result, ResultFormat
@@ -86,16 +87,44 @@ class AttentionOp(Op):
                 "starts": visible.packing.starts if visible.packing else None,
             },
             results,
+            batch[:-1] if visible.packing else batch,
             scale=self.scale,
             window_left=_limit(visible.window_left),
             window_right=_limit(visible.window_right),
             **attributes,
         )
 
-    def launch_kernel(
-        self, handler: str, operands: dict[str, jax.Array], problem: Problem, card: Card
-    ) -> Outputs:
-        """For `operands` that hold Q, K and V."""
+    def finished(self, written: Operand, card: Card) -> Operand:
+        packing = self.visible.packing
+        return finish_format(written, self.out, packing.count if packing else None, card)
+
+
+@node
+class AttentionOnHeads(AttentionOp):
+    """Attention on Q, K and V that are in memory."""
+
+    return_residual: bool = static()
+
+    def inputs(self) -> dict[str, Any]:
+        """The fields that hold Q, K and V."""
+        raise NotImplementedError
+
+    def arranged(self) -> dict[str, Any]:
+        """The same, in the shapes that kernels take."""
+        return self.inputs()
+
+    def problem(self) -> Problem:
+        raise NotImplementedError
+
+    def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated | None:
+        if implementation == "xla" or not has_backward_kernel(self):
+            return None
+        saved = dataclasses.replace(self, return_residual=True).bind(implementation)
+        tangents = AttentionBackward.tangents_of(self, moving, implementation, saved)
+        return {name: saved[name] for name in tangents}, tangents
+
+    def launch_kernel(self, handler: str, operands: Arrays, card: Card) -> Outputs:
+        problem = self.problem()
         results, dtype = self.results(), next(iter(operands.values())).dtype
         plan = attention_plan.plan(problem, self.visible, card)
         shape, fmt = results["out"].shape, tile_format(self.out, dtype)
@@ -113,7 +142,7 @@ class AttentionOp(Op):
         if copies:
             written["counter"] = Result((1,), INDICES)
         if plan.key_parts > 1:
-            each = (plan.key_parts, problem.rows)
+            each = (*problem.batch, plan.key_parts, problem.queries * problem.heads)
             written["parts"] = Result((*each, head_dim + padding), ResultFormat(checks.F32))
             written["totals"] = Result((*each, 2), ResultFormat(checks.F32))
         outputs = self.call_kernel(
@@ -137,10 +166,6 @@ class AttentionOp(Op):
             out = unpadded(cast(jax.Array, out))
         outputs["out"] = self.finished(out, card)
         return {name: outputs[name] for name in results}
-
-    def finished(self, written: Operand, card: Card) -> Operand:
-        packing = self.visible.packing
-        return finish_format(written, self.out, packing.count if packing else None, card)
 
 
 def _without_masked_end(visible: Visibility, problem: Problem) -> Visibility:

@@ -93,6 +93,25 @@ def _key_parts(problem: Problem, slabs: int, room: int) -> int:
     return min(range(1, min(problem.keys // _PART_STEP, _MAX_KEY_PARTS) + 1), key=time, default=1)
 
 
+class BackwardPlan(NamedTuple):
+    """Attributes of ffi/attention/handler.cc."""
+
+    hopper: bool
+    block_queries: int
+    block_keys: int
+
+
+def backward_plan(problem: Problem, card: Card) -> BackwardPlan:
+    def block(tokens: int, heads: int) -> int:
+        """Two slabs share what they read from L2, unless that leaves much of the card idle."""
+        slabs = -(-tokens // _SLAB)
+        fills = problem.sequences * heads * slabs >= 4 * card.multiprocessors
+        return _SLAB * (2 if fills and (slabs % 2 == 0 or slabs > 8) else 1)
+
+    queries, keys = block(problem.queries, problem.heads), block(problem.keys, problem.key_heads)
+    return BackwardPlan(card.is_hopper, queries, keys)
+
+
 def can_fuse(problem: Problem, projection: tiling.Problem, visible: Visibility) -> bool:
     """Whether one kernel can project and attend."""
     rows, columns = _FUSED_TILE

@@ -1,5 +1,6 @@
 """The embedding lookup."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any, cast
 
@@ -11,7 +12,8 @@ from jaxkern import checks, codec
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows
-from jaxkern.primitive import Op, Outputs
+from jaxkern.ops.sum_rows import SumRows, table_rows
+from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node
 from jaxkern.qarray import Operand, QArray, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype
@@ -31,10 +33,7 @@ class EmbeddingLookup(Op):
         return {"out": Result((*self.ids.shape, self.table.shape[1]), self.out)}
 
     def reference(self) -> dict[str, jax.Array]:
-        offset = 0 if self.offset is None else self.offset
-        # The difference may wrap in int32, but not in uint32 once it is known not to be negative.
-        row = (self.ids - offset).astype(jnp.uint32)
-        present = (self.ids >= offset) & (row < self.table.shape[0])
+        row, present = table_rows(self.ids, self.offset, self.table.shape[0])
         row = jnp.where(present, row, 0)
         if isinstance(self.table, QArray):
             values = codec.decode(jax.tree.map(lambda leaf: leaf[row], self.table.broadcast()))
@@ -47,7 +46,16 @@ class EmbeddingLookup(Op):
 
     def launch(self, card: Card) -> Outputs:
         operands = {"table": self.table, "ids": self.ids, "offset": self.offset}
-        return custom_call(self.name, operands, self.results())
+        return custom_call(self.name, operands, self.results(), self.ids.shape)
+
+    def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated:
+        of_tangent = dataclasses.replace(self, table=moving["table"])
+        return self.bind(implementation), of_tangent.bind(implementation)
+
+    def transpose(self, cotangents: Arrays, implementation: str | None) -> Outputs:
+        out, count = ResultFormat(self.table.dtype), self.table.shape[0]
+        sums = SumRows(cotangents["out"], self.ids, self.offset, out, count, self.ids.ndim)
+        return {"table": sums.bind(implementation)["out"]}
 
 
 def _offset(offset: Any) -> jax.Array:

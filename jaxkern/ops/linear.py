@@ -1,31 +1,25 @@
 """The matmul, with its bias and activation."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern import checks, codec
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows, tiling, weight_only
+from jaxkern.ops.activation import ACTIVATIONS, Activate, ActivationBackward
 from jaxkern.ops.quantize import finish_format, tile_format
-from jaxkern.primitive import Op, Outputs
+from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu_erf": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-}
 _EXACT_INT8_DEPTH = 2**17 - 1  # The most products of 128 * 128 that int32 can add up.
 _FEWEST_TO_EXPAND = 128  # With fewer rows, a 16-bit copy of the weight costs more than it saves.
 _BEFORE_MEASURING = checks.BF16  # What the kernel writes when the quantizer has to follow it.
@@ -80,28 +74,55 @@ class Linear(Op):
     out: ResultFormat
     activation: str | None = static()
     fast_accumulation: bool = static()
+    kept: ResultFormat | None = None  # That of a second result, from before the activation.
 
     name = "linear"
     batched = ("x", "lengths")
 
     def results(self) -> dict[str, Result]:
-        return {"out": Result((*self.x.shape[:-1], self.weight.shape[0]), self.out)}
+        shape = (*self.x.shape[:-1], self.weight.shape[0])
+        formats = {"out": self.out, "product": self.kept}
+        return {name: Result(shape, fmt) for name, fmt in formats.items() if fmt}
 
-    def reference(self) -> dict[str, jax.Array]:
-        out = _product(rows.without_padding(self.x, self.lengths), self.weight)
+    def reference(self) -> Arrays:
+        product = _product(rows.without_padding(self.x, self.lengths), self.weight)
         if self.bias is not None:
-            out += codec.decode(self.bias)
-        return {"out": ACTIVATIONS[self.activation](out) if self.activation else out}
+            product += codec.decode(self.bias)
+        return self._activated(product)
 
-    @property
-    def splits_to_differentiate(self) -> bool:
-        return self.activation is not None
+    def _activated(self, product: jax.Array) -> Arrays:
+        out = ACTIVATIONS[self.activation](product) if self.activation else product
+        return {"out": out, "product": product}
 
-    def split(self, implementation: str | None) -> Outputs:
-        bare = dataclasses.replace(self, activation=None, out=ResultFormat(checks.F32))
-        product = rows.without_padding(bare.bind(implementation)["out"], self.lengths)
-        activate = ACTIVATIONS[cast(str, self.activation)]
-        return {"out": self.out.encode(activate(cast(jax.Array, product)))}
+    def _encoded(self, values: Arrays) -> Outputs:
+        return {name: result.format.encode(values[name]) for name, result in self.results().items()}
+
+    def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated:
+        if self.activation is None:
+            return self.bind(implementation), {"out": self._tangent(moving, self.out.dtype)}
+        # The product could overflow float16.
+        is_narrow = self.out.dtype == checks.BF16 and implementation != "xla"
+        kept = self.kept or ResultFormat(checks.BF16 if is_narrow else checks.F32)
+        outputs = dataclasses.replace(self, kept=kept).bind(implementation)
+        product = cast(jax.Array, outputs["product"])
+        zeros = jnp.zeros(product.shape[-1], jnp.float32)
+        end = Activate(product, zeros, self.lengths, self.out, self.activation)
+        ahead = self.before_bias(moving, self.out.dtype)
+        tangents = ActivationBackward.tangents_of(end, ahead, implementation)
+        if self.kept:
+            return outputs, tangents | {"product": self._tangent(moving, kept.dtype)}
+        return {"out": outputs["out"]}, tangents
+
+    def _tangent(self, moving: Arrays, dtype: np.dtype, skip: Operand | None = None) -> jax.Array:
+        """That of `x @ weight.T + bias + skip`."""
+        terms = _Sum(self.x, self.weight, self.bias, skip, self.lengths, ResultFormat(dtype))
+        return terms.tangents(moving)["out"]
+
+    def before_bias(self, moving: Arrays, dtype: np.dtype, skip: Operand | None = None) -> Arrays:
+        """The tangents for an op that follows, whose backward kernel sums the bias's gradient."""
+        terms: Arrays = {name: moving[name] for name in ("x", "weight", "skip") if name in moving}
+        tangents = {name: x for name, x in moving.items() if name not in terms}
+        return tangents | ({"x": self._tangent(terms, dtype, skip)} if terms else {})
 
     @property
     def is_weight_only(self) -> bool:
@@ -188,8 +209,11 @@ class Linear(Op):
         op = self.prepared(card)
         if op is not self and self.lengths is None and op.drawback(card):
             with jax.numpy_rank_promotion("allow"):  # The copy goes the way of a 16-bit weight.
-                return {"out": self.out.encode(op.reference()["out"])}
+                return self._encoded(op.reference())
         handler, operands, tile = op._kernel(card)
+        if self.kept and not (handler == self.name and tile.hopper and self._is_all_bfloat16()):
+            bare = dataclasses.replace(op, out=ResultFormat(checks.F32), activation=None, kept=None)
+            return self._encoded(self._activated(cast(jax.Array, bare.launch(card)["out"])))
         fmt = tile_format(self.out, _BEFORE_MEASURING)
         extra = -columns % 8
         if handler == self.name and (tile.hopper or tile.is_for_few_rows):
@@ -197,12 +221,51 @@ class Linear(Op):
         written = custom_call(
             handler,
             operands,
-            {"out": Result((*batch, columns + extra), fmt)},
+            dict.fromkeys(self.results(), Result((*batch, columns + extra), fmt)),
+            rows.batch(self.x.shape, self.lengths),
             activation=self.activation or "",
             fast_accumulation=self.fast_accumulation,
             **tile._asdict(),
-        )["out"]
-        return {"out": finish_format(rows.pad_last(written, -extra), self.out, self.lengths, card)}
+        )
+        outputs = {name: rows.pad_last(x, -extra) for name, x in written.items()}
+        return outputs | {"out": finish_format(outputs["out"], self.out, self.lengths, card)}
+
+    def _is_all_bfloat16(self) -> bool:
+        results = (result.format.dtype for result in self.results().values())
+        return {self.x.dtype, *results} == {checks.BF16}
+
+
+@node
+class _Sum(Op):
+    """What a matmul's tangents come from.
+
+    With a 16-bit result they are products of 16-bit floats, and so are the gradients. Those of the
+    reference's float32 product would take twice as long.
+    """
+
+    x: Operand
+    weight: Operand
+    bias: jax.Array | None
+    skip: Operand | None
+    lengths: jax.Array | None
+    out: ResultFormat
+
+    batched = ("x",)
+
+    def results(self) -> dict[str, Result]:
+        return {"out": Result((*self.x.shape[:-1], self.weight.shape[0]), self.out)}
+
+    def reference(self) -> Arrays:
+        x, weight = rows.without_padding(self.x, self.lengths), self.weight
+        if isinstance(weight, QArray) and x.dtype == self.out.dtype == checks.BF16:
+            weight = codec.decode(weight).astype(checks.BF16)
+        if x.dtype == weight.dtype == self.out.dtype:
+            total = codec.decode(jnp.einsum("...k,nk->...n", x, weight))
+        else:
+            total = _product(x, weight)
+        for term in (self.bias, self.skip):
+            total = total if term is None else total + codec.decode(term)
+        return {"out": cast(jax.Array, rows.without_padding(total, self.lengths))}
 
 
 def implementation_for(dtype: Any, implementation: str | None) -> str | None:

@@ -1,17 +1,20 @@
 """The matmul that ends in the residual add and norm."""
 
-from typing import Any
+import dataclasses
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern import checks
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
-from jaxkern.ops import tiling
+from jaxkern.ops import rows, tiling
 from jaxkern.ops.linear import Linear, checked_linear, grid_obstacle
 from jaxkern.ops.norm import SkipLayerNorm, checked_norm, out_and_residual
-from jaxkern.primitive import Op, Outputs
+from jaxkern.ops.norm_backward import NormBackward
+from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, group_length, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype
@@ -66,6 +69,24 @@ class LinearSkipLayerNorm(Op):
     def split(self, implementation: str | None) -> Outputs:
         return self.norm(self.linear().bind(implementation)["out"]).bind(implementation)
 
+    def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated | None:
+        """In one 16-bit dtype it stays fused, and writes the sum for the norm's backward pass."""
+        out = self.formats["out"]
+        matrices = (self.x, self.skip, *self.formats.values())
+        dtypes = {each.dtype for each in matrices if each is not None}
+        if dtypes != {out.dtype} or out.dtype == checks.F32:
+            return None
+        kept = ResultFormat(checks.F32)  # Its mean may dwarf its deviation.
+        both = dataclasses.replace(self, formats={"out": out, "residual": kept}, post_norm=False)
+        outputs = both.bind(implementation)
+        total = cast(jax.Array, outputs.pop("residual"))
+        if not self.post_norm:
+            outputs["residual"] = total.astype(out.dtype)
+        zeros = jnp.zeros(total.shape[-1], jnp.float32)
+        norm = dataclasses.replace(self.norm(total), skip=None, bias=zeros)
+        ahead = self.linear().before_bias(moving, out.dtype, self.skip)
+        return outputs, NormBackward.tangents_of(norm, ahead, implementation)
+
     def obstacle(self, card: Card) -> str | None:
         return self.linear().obstacle(card) or self._abstract_norm().obstacle(card)
 
@@ -104,6 +125,7 @@ class LinearSkipLayerNorm(Op):
             self.name,
             linear.operands() | {"skip": self.skip, "gamma": self.gamma, "beta": self.beta},
             results | scratch,
+            rows.batch(self.x.shape, self.lengths),
             fast_accumulation=self.fast_accumulation,
             epsilon=self.epsilon,
             rms=self.rms,

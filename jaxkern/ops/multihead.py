@@ -11,7 +11,7 @@ from jaxkern import checks, codec
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.ops import attention_plan, rows, tiling
-from jaxkern.ops.attention_core import AttentionOp, softmax_scale
+from jaxkern.ops.attention_core import AttentionOnHeads, AttentionOp, softmax_scale
 from jaxkern.ops.attention_plan import Problem
 from jaxkern.ops.linear import Linear, implementation_for
 from jaxkern.ops.packing import Packing, checked_packing
@@ -24,7 +24,7 @@ from jaxkern.results import Result, ResultFormat, first_float_dtype, result_form
 
 
 @node
-class QkvAttention(AttentionOp):
+class QkvAttention(AttentionOnHeads):
     """Attention that reads Q, K and V in place from the projection's result."""
 
     qkv: jax.Array  # [..., length, 3, heads, head_dim]
@@ -34,15 +34,18 @@ class QkvAttention(AttentionOp):
 
     def results(self) -> dict[str, Result]:
         *tokens, _, heads, head_dim = self.qkv.shape
-        return {"out": Result((*tokens, heads * head_dim), self.out)}
+        results = {"out": Result((*tokens, heads * head_dim), self.out)}
+        if self.return_residual:
+            results["logsumexp"] = Result((*tokens, heads), ResultFormat(checks.F32))
+        return results
 
     def reference(self) -> dict[str, jax.Array]:
         if packing := self.visible.packing:
             visible, qkv = self.visible.unpacked(packing), packing.unpack(self.qkv)
             padded = dataclasses.replace(self, visible=visible, qkv=qkv)
-            return {"out": packing.pack(padded.reference()["out"])}
-        out = self.attend(*jnp.unstack(self.qkv, axis=-3))["out"]
-        return {"out": out.reshape(self.results()["out"].shape)}
+            return {name: packing.pack(x) for name, x in padded.reference().items()}
+        values = self.attend(*jnp.unstack(self.qkv, axis=-3))
+        return values | {"out": values["out"].reshape(self.results()["out"].shape)}
 
     def obstacle(self, card: Card) -> str | None:
         query = self.qkv.shape[:-3] + self.qkv.shape[-2:]
@@ -57,9 +60,14 @@ class QkvAttention(AttentionOp):
         (*batch, length), (heads, head_dim) = self.tokens(), self.qkv.shape[-2:]
         return Problem(tuple(batch), length, length, heads, heads, head_dim)
 
+    def inputs(self) -> dict[str, Any]:
+        return {"qkv": self.qkv}
+
+    def arranged(self) -> dict[str, Any]:
+        return {"qkv": self.qkv.reshape(*self.tokens(), *self.qkv.shape[-3:])}
+
     def launch(self, card: Card) -> Outputs:
-        qkv = self.qkv.reshape(*self.tokens(), *self.qkv.shape[-3:])
-        return self.launch_kernel("qkv_attention", {"qkv": qkv}, self.problem(), card)
+        return self.launch_kernel("qkv_attention", self.arranged(), card)
 
 
 @node
@@ -89,7 +97,7 @@ class MultiheadAttention(AttentionOp):
         shape = (*self.x.shape[:-1], 3, self.num_heads, self.weight.shape[0] // 3 // self.num_heads)
         qkv: Any = jax.ShapeDtypeStruct(shape, self.linear().out.dtype)
         qkv = qkv if product is None else product.reshape(shape)
-        return QkvAttention(self.visible, self.out, self.scale, self.traced_scale, qkv)
+        return QkvAttention(self.visible, self.out, self.scale, self.traced_scale, False, qkv)
 
     def results(self) -> dict[str, Result]:
         return self.attention().results()

@@ -13,8 +13,9 @@ from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
 from jaxkern.formats import Format
 from jaxkern.ops import rows
+from jaxkern.ops.norm_backward import NormBackward
 from jaxkern.ops.quantize import finish_format
-from jaxkern.primitive import Op, Outputs
+from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, assemble, group_length, has_one_scale, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
@@ -91,6 +92,7 @@ class SkipLayerNorm(Op):
             | {name: getattr(self, name) for name in ("gamma", "beta", "bias", "lengths")},
             {name: Result(shape, fmt) for name, fmt in written.items()}
             | rows.scratch(shape, shape[-1]),
+            shape[:-2] if self.interleaved else rows.batch(shape, self.lengths),
             epsilon=self.epsilon,
             rms=self.rms,
             post_norm=self.post_norm,
@@ -102,6 +104,9 @@ class SkipLayerNorm(Op):
             name: finish_format(outputs[name], fmt, self.lengths, card)
             for name, fmt in self.formats.items()
         }
+
+    def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated:
+        return self.bind(implementation), NormBackward.tangents_of(self, moving, implementation)
 
 
 def _row_shape(interleaved: Shape) -> Shape:

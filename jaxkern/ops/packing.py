@@ -112,7 +112,8 @@ class PackTokens(Op):
         return found
 
     def launch(self, card: Card) -> Outputs:
-        return custom_call(self.name, {"padding_mask": self.padding_mask}, self.results())
+        mask = self.padding_mask
+        return custom_call(self.name, {"padding_mask": mask}, self.results(), mask.shape[:-2])
 
 
 def _in_given_order(real: jax.Array) -> dict[str, jax.Array]:

@@ -42,7 +42,7 @@ class Dequantize(_Convert):
     name = "dequantize"
 
     def launch(self, card: Card) -> Outputs:
-        return custom_call(self.name, {"x": self.x}, self.results())
+        return custom_call(self.name, {"x": self.x}, self.results(), self.x.shape[:-1])
 
 
 @node
@@ -58,17 +58,25 @@ class Quantize(_Convert):
             wide = Quantize(self.x, self.lengths, ResultFormat(checks.INT8, fmt)).launch(card)
             q = cast(QArray, wide["out"])
             packed = {"out": Result(q.shape, ResultFormat(checks.INT4))}
-            codes = custom_call("pack_int4", {"x": q.qvalue}, packed)["out"]
+            codes = custom_call("pack_int4", {"x": q.qvalue}, packed, q.shape[:-1])["out"]
             return {"out": assemble(codes, q.scale, q.offset, q.group_size)}
 
         results = self.results() | (rows.scratch(self.x.shape, group) if self.out.measured else {})
-        outputs = custom_call("quantize", {"x": self.x, "lengths": self.lengths}, results)
+        batch = rows.batch(self.x.shape, self.lengths)
+        outputs = custom_call("quantize", {"x": self.x, "lengths": self.lengths}, results, batch)
         return {"out": outputs["out"]}
 
 
 @node
 class FakeQuantize(Quantize):
     name = "fake_quantize"
+
+
+def as_floats(x: Operand, dtype: np.dtype, card: Card) -> jax.Array:
+    """Launches the dequantizer for a QArray. Floats stay as they are."""
+    if not isinstance(x, QArray):
+        return x
+    return cast(jax.Array, Dequantize(x, None, ResultFormat(dtype)).launch(card)["out"])
 
 
 def tile_format(out: ResultFormat, measuring: np.dtype) -> ResultFormat:

@@ -50,6 +50,11 @@ def pad_last(x: Operand, extra: int) -> Operand:
     return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, extra, 0)])
 
 
+def batch(shape: Shape, lengths: jax.Array | None) -> Shape:
+    """The leading dimensions that can be split, for an op on rows."""
+    return shape[:-1] if lengths is None else lengths.shape
+
+
 def row_lengths(lengths: Any, shape: Shape) -> jax.Array | None:
     if lengths is not None and len(shape) < 2:
         raise ValueError(f"lengths needs an x of shape [..., rows, width], got {shape}")

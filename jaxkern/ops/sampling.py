@@ -39,8 +39,8 @@ class SortTokens(Op):
         return rows.size_obstacle(indices=self.indices)
 
     def launch(self, card: Card) -> Outputs:
-        operands = {"indices": self.indices}
-        return custom_call(self.name, operands, self.results(), num_tokens=self.num_tokens)
+        operands, batch = {"indices": self.indices}, self.indices.shape[:-1]
+        return custom_call(self.name, operands, self.results(), batch, num_tokens=self.num_tokens)
 
 
 @node
@@ -64,7 +64,8 @@ class SampleTokens(Op):
         return rows.size_obstacle(tickets=self.tickets)
 
     def launch(self, card: Card) -> Outputs:
-        return custom_call(self.name, {"tickets": self.tickets}, self.results())
+        batch = self.tickets.shape[:-1]
+        return custom_call(self.name, {"tickets": self.tickets}, self.results(), batch)
 
 
 def sort_tokens(

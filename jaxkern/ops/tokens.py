@@ -1,5 +1,6 @@
 """Taking tokens out of their sequences, and putting them back."""
 
+import dataclasses
 import math
 from typing import Any, cast
 
@@ -11,8 +12,10 @@ from jaxkern import checks
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
+from jaxkern.meshes import sharded_as
 from jaxkern.ops import rows
-from jaxkern.primitive import Op, Outputs
+from jaxkern.ops.sum_rows import SumRows
+from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node
 from jaxkern.results import Result, ResultFormat
 
@@ -42,10 +45,10 @@ class _MoveTokens(Op):
         """The indices, with negative ones beyond the end, where JAX does not wrap them."""
         return jnp.where(self.indices < 0, self._length, self.indices)
 
-    def _each_sequence(self, f: Any, *arrays: jax.Array) -> dict[str, jax.Array]:
+    def _each_sequence(self, f: Any, *arrays: jax.Array) -> Any:
         for _ in range(self._axis):
             f = jax.vmap(f)
-        return {"out": f(*arrays)}
+        return f(*arrays)
 
     def obstacle(self, card: Card) -> str | None:
         dtype = self.x.dtype
@@ -57,6 +60,16 @@ class _MoveTokens(Op):
             return Result((*tokens, values * dtype.itemsize), ResultFormat(checks.INT8))
 
         return rows.size_obstacle(x=as_bytes(self.x.shape), part=as_bytes(self._part_shape))
+
+    def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated | None:
+        if self.x.dtype not in checks.FLOATS or self._length == 0:
+            return None
+        tangents: dict[str, Any] = {
+            name: moving[name] if name in moving else jnp.zeros_like(getattr(self, name))
+            for name in self.batched
+            if name != "indices"
+        }
+        return self.bind(implementation), dataclasses.replace(self, **tangents).bind(implementation)
 
 
 @node
@@ -70,15 +83,18 @@ class GatherTokens(_MoveTokens):
     def reference(self) -> dict[str, jax.Array]:
         if self._length == 0:
             return {"out": jnp.zeros(self._part_shape, self.x.dtype)}
-        return self._each_sequence(
-            lambda x, places: x.at[places].get(mode="fill", fill_value=0), self.x, self._places()
-        )
+        return {"out": self._each_sequence(_take, self.x, self._places())}
 
     def launch(self, card: Card) -> Outputs:
         operands = {"x": self.x.reshape(self._flat(self.x.shape)), "indices": self.indices}
         part = Result(self._flat(self._part_shape), ResultFormat(self.x.dtype))
-        out = custom_call(self.name, operands, {"out": part})["out"]
+        out = custom_call(self.name, operands, {"out": part}, self.indices.shape[:-1])["out"]
         return {"out": out.reshape(self._part_shape)}
+
+    def transpose(self, cotangents: Arrays, implementation: str | None) -> Outputs:
+        out = ResultFormat(self.x.dtype)
+        sums = SumRows(cotangents["out"], self.indices, None, out, self._length, axes=1)
+        return {"x": sums.bind(implementation)["out"]}
 
 
 @node
@@ -94,15 +110,13 @@ class ScatterTokens(_MoveTokens):
     def reference(self) -> dict[str, jax.Array]:
         def scatter(x: jax.Array, part: jax.Array, places: jax.Array) -> jax.Array:
             # XLA lets any of a repeated index win, so all but the last move beyond the end.
-            order = jnp.arange(len(places), dtype=places.dtype)
-            last = jnp.zeros(len(x), places.dtype).at[places].max(order, mode="drop")
-            wins = last.at[places].get(mode="fill", fill_value=-1) == order
-            places = jnp.where(wins, places, len(x) + order)
+            _, wins = _last_writers(places, len(x))
+            places = jnp.where(wins, places, len(x) + jnp.arange(len(places), dtype=places.dtype))
             return x.at[places].set(part, mode="drop", unique_indices=True)
 
         if self._length == 0:
             return {"out": self.x}
-        return self._each_sequence(scatter, self.x, self.part, self._places())
+        return {"out": self._each_sequence(scatter, self.x, self.part, self._places())}
 
     def launch(self, card: Card) -> Outputs:
         x, part = (array.reshape(self._flat(array.shape)) for array in (self.x, self.part))
@@ -111,18 +125,46 @@ class ScatterTokens(_MoveTokens):
             "scratch": Result(x.shape[:-1], ResultFormat(self.indices.dtype)),
         }
         operands = {"x": x, "part": part, "indices": self.indices}
-        out = custom_call(self.name, operands, results, overwrites={"x": "out"})["out"]
+        out = custom_call(self.name, operands, results, x.shape[:-2], {"x": "out"})["out"]
         return {"out": out.reshape(self.x.shape)}
+
+    def transpose(self, cotangents: Arrays, implementation: str | None) -> Outputs:
+        def one(cotangent: jax.Array, places: jax.Array) -> tuple[jax.Array, jax.Array]:
+            is_replaced, wins = _last_writers(places, len(cotangent))
+            is_replaced = jnp.expand_dims(is_replaced, range(1, cotangent.ndim))
+            # XLA fuses this into the sum with the gradient of a gather.
+            return jnp.where(is_replaced, 0, cotangent), jnp.where(wins, places, -1)
+
+        cotangent, places = cotangents["out"], self._places()
+        shardings = tuple(jax.typeof(x).sharding for x in (cotangent, places))
+        each = sharded_as(lambda *arrays: self._each_sequence(one, *arrays), shardings)
+        x, winners = each(cotangent, places)
+        return {"x": x, "part": GatherTokens(cotangent, winners).bind(implementation)["out"]}
+
+
+def _take(x: jax.Array, places: jax.Array) -> jax.Array:
+    return x.at[places].get(mode="fill", fill_value=0)
+
+
+def _last_writers(places: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
+    """Whether each token of a sequence is named, and whether each place is the last to name its."""
+    order = jnp.arange(1, len(places) + 1, dtype=places.dtype)
+    last = jnp.zeros(length, places.dtype).at[places].max(order, mode="drop")
+    return last > 0, _take(last, places) == order
 
 
 def _part_shape(x: jax.Array, indices: jax.Array) -> Shape:
     return (*indices.shape, *x.shape[indices.ndim :])
 
 
+def require_numbers(name: str, x: jax.Array) -> None:
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        raise TypeError(f"{name} must hold numbers or booleans, got {x.dtype}")
+
+
 def _checked(x: Any, indices: Any) -> tuple[jax.Array, jax.Array]:
     x, indices = checks.array("x", x), checks.token_indices(indices)
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
-        raise TypeError(f"x must hold numbers or booleans, got {x.dtype}")
+    require_numbers("x", x)
     if x.ndim < indices.ndim or x.shape[: indices.ndim - 1] != indices.shape[:-1]:
         raise ValueError(
             f"indices must be [batch, keep] for an x of shape [batch, length, ...], got "

@@ -1,7 +1,6 @@
 """A matmul's quantized weight beside 16-bit activations, in the forms that kernels take."""
 
 import math
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,9 @@ import numpy as np
 from jaxkern import checks
 from jaxkern.dispatch import Card
 from jaxkern.ops import weight_only_plan
-from jaxkern.ops.quantize import Dequantize
+from jaxkern.ops.quantize import as_floats
 from jaxkern.ops.tiling import Problem, Tiling
 from jaxkern.qarray import Operand, QArray, assemble
-from jaxkern.results import ResultFormat
 
 # A row's values reach up to twice this. Scales must fit float16 even after ffi/linear/weight_only/
 # has multiplied them by 512.
@@ -64,5 +62,5 @@ def for_rounding(weight: QArray, dtype: np.dtype) -> tuple[QArray, jax.Array | N
 def expanded(weight: QArray, dtype: np.dtype, card: Card) -> Operand:
     """A temporary copy in `dtype`. As a QArray it holds floats, which only a matmul takes."""
     rounded, scale = for_rounding(weight, dtype)
-    values = cast(jax.Array, Dequantize(rounded, None, ResultFormat(dtype)).launch(card)["out"])
+    values = as_floats(rounded, dtype, card)
     return values if scale is None else assemble(values, scale)

@@ -199,7 +199,7 @@ def test_the_gradient_does_not_repeat_the_product(hopper_plan):
     traced = jax.jit(jax.grad(loss, (0, 1))).trace(*operands("bf16", 5, 32, 64)[:2])
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("dot_general") == 2  # One for each gradient.
-    assert text.count("@jaxkern_linear(") == 1
+    assert text.count("@jaxkern_linear") == 1
 
 
 @pytest.mark.parametrize("mapped", [2, 3], ids=["skip", "gamma"])
