@@ -7,6 +7,7 @@ import jax
 from benchmarks import (
     attention,
     attention_shapes,
+    backward,
     embedding,
     harness,
     linear,
@@ -15,6 +16,7 @@ from benchmarks import (
     norm,
     quantize,
     tokens,
+    training,
     weight_only,
 )
 from jaxkern import dispatch, table
@@ -29,12 +31,14 @@ OPS = {
     "weight_only": weight_only,
     "attention": attention,
     "attention_shapes": attention_shapes,
+    "backward": backward,
 }
+WHOLE = {"models": models, "training": training}
 
 
 def main() -> None:
-    # Models come first, because the profiler that times ops slows down every later launch.
-    groups = ["models", *OPS]
+    # Ops come last, because the profiler that times them slows down every later launch.
+    groups = [*WHOLE, *OPS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
     chosen = parser.parse_args().groups or groups
@@ -43,8 +47,8 @@ def main() -> None:
 
     plan = f", planned for {dispatch.target_card()}" if dispatch.planned() else ""
     print(f"{jax.devices()[0].device_kind}{plan}, with JAX {jax.__version__}\n", flush=True)
-    if "models" in chosen:
-        for report in models.reports():
+    for name, module in WHOLE.items():
+        for report in module.reports() if name in chosen else ():
             print(report, end="\n\n", flush=True)
     for name, module in OPS.items():
         if name in chosen:
