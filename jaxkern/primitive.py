@@ -34,6 +34,7 @@ class Op:
     broadcasting: ClassVar[tuple[str, ...]] = ("scale", "offset")
     keeps_columns: ClassVar[bool] = True  # If not, the last axis of a result is never sharded.
     is_fused: ClassVar[bool] = False  # Whether `split` takes the place of `reference`.
+    is_derivative: ClassVar[bool] = False  # If so, it is XLA's without a kernel, even for "cuda".
     primitive: ClassVar[Primitive]
 
     def __init_subclass__(cls) -> None:
@@ -112,9 +113,8 @@ class Op:
         return jax.tree.unflatten(jax.tree.structure(_abstract_results(self)), leaves)
 
 
-def unforced(implementation: str | None) -> str | None:
-    """For derivatives, which are XLA's where they have no kernel even if "cuda" was asked for."""
-    return None if implementation == "cuda" else implementation
+# The `drawback` of the backward kernels.
+UNTRIED = 'its kernel has not passed on a GPU, so it runs only with implementation="cuda"'
 
 
 class Call(NamedTuple):
@@ -218,7 +218,7 @@ def _lower(for_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
     op = call.op(context.avals_in)
     others = [platform for platform in context.module_context.platforms if platform != "cuda"]
     reason = call.why_fallback(op, "cuda" if for_cuda else others[0])
-    if reason and call.implementation == "cuda":
+    if reason and call.implementation == "cuda" and not op.is_derivative:
         raise ValueError(f'{op.name} cannot run with implementation="cuda": {reason}')
 
     # The shape rule has settled the shardings, so the body is traced without them.
@@ -328,7 +328,7 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list[Any]
     if not given:
         return [None] * len(leaves)
     with call.settings():
-        named: Any = op.transpose(given, unforced(call.implementation))
+        named: Any = op.transpose(given, call.implementation)
     linear = {i: leaf.aval for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)}
     if named is None:
         zeros = {i: ad.zeros_like_aval(aval.to_ct_aval()) for i, aval in linear.items()}

@@ -52,13 +52,12 @@ def on_mesh(f, batched, shared, axis_type, platform="cpu"):
         return jax.jit(f).trace(abstract(batched, P("batch")), abstract(shared, P()))
 
 
-def training_step(batched, shared):
+def training_step(batched, shared, implementation="cuda"):
     def loss(table, blocks):
-        x = jk.embedding_lookup(table, batched["ids"])
-        x = jk.transformer_block(blocks[0], x, lengths=batched["lengths"])
-        x = jk.with_token_drop(
-            functools.partial(jk.transformer_block, blocks[1]), x, batched["kept"]
-        )
+        options = {"implementation": implementation}
+        first, last = (functools.partial(jk.transformer_block, b, **options) for b in blocks)
+        x = first(jk.embedding_lookup(table, batched["ids"], **options), lengths=batched["lengths"])
+        x = jk.with_token_drop(last, x, batched["kept"], **options)
         return jnp.sin(x.astype(F32)).sum()
 
     return jax.grad(loss, (0, 1))(*shared)
@@ -123,7 +122,8 @@ def test_the_same_call_inside_and_outside_shard_map(compiled):
 @every_axis_type
 def test_a_large_tables_gradient_is_not_held_for_each_device(compiled, axis_type):
     def gradient(ids, table):
-        return jax.grad(lambda table: jnp.sin(jk.embedding_lookup(table, ids)).sum())(table)
+        look_up = functools.partial(jk.embedding_lookup, ids=ids, implementation="cuda")
+        return jax.grad(lambda table: jnp.sin(look_up(table)).sum())(table)
 
     table = jax.ShapeDtypeStruct((2**16, 4096), F32)
     text = compiled(on_mesh(gradient, np.zeros((8, 4), np.int32), table, axis_type))
@@ -149,9 +149,10 @@ def test_shardings_that_only_jit_knows(compiled, monkeypatch):
 @every_axis_type
 def test_a_training_step_on_four_devices(axis_type):
     batched, shared = jax.device_get(training_inputs())
+    step = functools.partial(training_step, implementation=None)
     with jax.default_device("cpu"):
-        expected = jax.jit(training_step)(batched, shared)
-    program = on_mesh(training_step, batched, shared, axis_type).lower().compile()
+        expected = jax.jit(step)(batched, shared)
+    program = on_mesh(step, batched, shared, axis_type).lower().compile()
     got = program(*jax.device_put((batched, shared), program.input_shardings[0]))
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert relative_error(ours, exact(theirs)) < 2**-7
