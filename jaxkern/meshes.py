@@ -1,7 +1,7 @@
 """What ops and layers need to know of JAX's meshes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -11,11 +11,15 @@ def is_on_mesh(x: Any) -> bool:
     return not (jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().empty)
 
 
+def size_without(mesh: Any, axes: Collection[Any]) -> int:
+    return math.prod(size for name, size in mesh.shape.items() if name not in axes)
+
+
 def most_shards(x: Any) -> int | None:
     """Over how many devices XLA may split `x`, or None if no mesh shows."""
     for mesh in (jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh):
         if not mesh.empty:
-            return math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+            return size_without(mesh, mesh.manual_axes)
     return None
 
 

@@ -16,6 +16,7 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
 from jaxkern.checks import Shape
+from jaxkern.meshes import size_without
 
 # In any handler, the buffers that never have the batch.
 _SHARED = (
@@ -46,7 +47,7 @@ def device_count(context: Any) -> int:
     axes = context.module_context.axis_context
     if hasattr(axes, "num_devices"):
         return axes.num_devices
-    return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return size_without(axes.mesh, axes.manual_axes)
 
 
 def is_spread() -> jax.Array:

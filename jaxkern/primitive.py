@@ -56,6 +56,10 @@ class Op:
         """
         raise NotImplementedError
 
+    def encoded(self, values: Arrays) -> Outputs:
+        """The results, from values such as those of `reference`."""
+        return {name: result.format.encode(values[name]) for name, result in self.results().items()}
+
     def obstacle(self, card: dispatch.Card) -> str | None:
         """Why no kernel can run this call on `card`, or None if one can."""
         raise NotImplementedError
@@ -141,10 +145,7 @@ class Call(NamedTuple):
     def fallback(self, *leaves: jax.Array) -> list[jax.Array]:
         op = self.op(leaves)
         with self.settings(), jax.numpy_rank_promotion("allow"):
-            values = op.reference()
-            return jax.tree.leaves(
-                {name: result.format.encode(values[name]) for name, result in op.results().items()}
-            )
+            return jax.tree.leaves(op.encoded(op.reference()))
 
     def on_any_mesh(self, *leaves: jax.Array) -> list[jax.Array]:
         """The fallback outside a lowering. It ignores shardings there too."""

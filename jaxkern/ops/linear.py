@@ -94,9 +94,6 @@ class Linear(Op):
         out = ACTIVATIONS[self.activation](product) if self.activation else product
         return {"out": out, "product": product}
 
-    def _encoded(self, values: Arrays) -> Outputs:
-        return {name: result.format.encode(values[name]) for name, result in self.results().items()}
-
     def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated:
         if self.activation is None:
             return self.bind(implementation), {"out": self._tangent(moving, self.out.dtype)}
@@ -209,11 +206,11 @@ class Linear(Op):
         op = self.prepared(card)
         if op is not self and self.lengths is None and op.drawback(card):
             with jax.numpy_rank_promotion("allow"):  # The copy goes the way of a 16-bit weight.
-                return self._encoded(op.reference())
+                return self.encoded(op.reference())
         handler, operands, tile = op._kernel(card)
         if self.kept and not (handler == self.name and tile.hopper and self._is_all_bfloat16()):
             bare = dataclasses.replace(op, out=ResultFormat(checks.F32), activation=None, kept=None)
-            return self._encoded(self._activated(cast(jax.Array, bare.launch(card)["out"])))
+            return self.encoded(self._activated(cast(jax.Array, bare.launch(card)["out"])))
         fmt = tile_format(self.out, _BEFORE_MEASURING)
         extra = -columns % 8
         if handler == self.name and (tile.hopper or tile.is_for_few_rows):

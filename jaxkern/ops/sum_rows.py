@@ -87,7 +87,7 @@ class SumRows(Op):
         # Without a batch, each shard of the ids has a sum of its own.
         shards = 1 if self._batch else partitioning.shards(self.ids.shape)
         if shards > 1 and shards * self.count * math.prod(self._each) > _MOST_IN_COPIES:
-            return {"out": self.out.encode(self.reference()["out"])}
+            return self.encoded(self.reference())
         batch = self._batch or (shards,)
         ids = self.ids.reshape(*batch, -1)
         extra = -math.prod(self._each) % 8
