@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxkern import checks
 from jaxkern.block import Block
 from jaxkern.chains import chain
+from jaxkern.eager import jitted_when_eager
 from jaxkern.forward import Forward
 from jaxkern.layout import Layout
 from jaxkern.ops import rows
@@ -15,6 +16,7 @@ from jaxkern.ops.visibility import require_all_dimensions
 from jaxkern.stacked import as_blocks, require_width
 
 
+@jitted_when_eager
 def transformer_stack(
     blocks: Sequence[Block],
     x: ArrayLike,
@@ -56,6 +58,7 @@ def transformer_stack(
     return Layout(x.shape[:-1], real, lengths, segment_ids, bias).run(run, x, implementation)
 
 
+@jitted_when_eager
 def transformer_block(
     block: Block,
     x: ArrayLike,

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxkern import checks, codec
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.ops import rows
 from jaxkern.ops.attention_core import AttentionOnHeads, softmax_scale
 from jaxkern.ops.attention_plan import Problem
@@ -70,6 +71,7 @@ def _unbatched(x: Any, rank: int) -> Any:
     return x[0] if len(shape) == rank + 1 and shape[0] == 1 else x
 
 
+@jitted_when_eager
 def dot_product_attention(
     query: ArrayLike | QArray,
     key: ArrayLike | QArray,

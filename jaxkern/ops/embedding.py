@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern import checks, codec
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows
 from jaxkern.ops.sum_rows import SumRows, table_rows
@@ -75,6 +76,7 @@ def _ids(ids: Any) -> jax.Array:
     return jnp.where(wide > checks.INT32.max, checks.INT32.min, narrow)
 
 
+@jitted_when_eager
 def embedding_lookup(
     table: ArrayLike | QArray,
     ids: ArrayLike,

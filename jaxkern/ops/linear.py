@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxkern import checks, codec
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows, tiling, weight_only
 from jaxkern.ops.activation import ACTIVATIONS, Activate, ActivationBackward
@@ -300,6 +301,7 @@ def checked_linear(
     )
 
 
+@jitted_when_eager
 def linear(
     x: ArrayLike | QArray,
     weight: ArrayLike | QArray,

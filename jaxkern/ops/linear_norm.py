@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxkern import checks
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows, tiling
 from jaxkern.ops.linear import Linear, checked_linear, grid_obstacle
@@ -135,6 +136,7 @@ class LinearSkipLayerNorm(Op):
         return {name: outputs[name] for name in results}
 
 
+@jitted_when_eager
 def linear_skip_layer_norm(
     x: ArrayLike | QArray,
     weight: ArrayLike | QArray,

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern import checks, codec
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.ops import attention_plan, rows, tiling
 from jaxkern.ops.attention_core import AttentionOnHeads, AttentionOp, softmax_scale
 from jaxkern.ops.attention_plan import Problem
@@ -157,6 +158,7 @@ def _linear_layout(weight: Operand, hidden: int) -> Operand:
     return codec.decode(jax.lax.stop_gradient(weight)).reshape(hidden, -1).T
 
 
+@jitted_when_eager
 def multihead_attention(
     x: ArrayLike | QArray,
     qkv_weight: ArrayLike | QArray,

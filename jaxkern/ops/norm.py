@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern import checks, codec, interop
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.formats import Format
 from jaxkern.ops import rows
@@ -214,6 +215,7 @@ def out_and_residual(outputs: Outputs) -> tuple[Operand, Operand]:
     return outputs["out"], outputs.get("residual", outputs["out"])
 
 
+@jitted_when_eager
 def skip_layer_norm(
     x: ArrayLike | QArray,
     skip: ArrayLike | QArray | None,
@@ -265,6 +267,7 @@ def skip_layer_norm(
     return out_and_residual(op.bind(implementation))
 
 
+@jitted_when_eager
 def layer_norm(
     x: ArrayLike | QArray,
     gamma: ArrayLike,

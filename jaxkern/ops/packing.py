@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern import checks
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows
 from jaxkern.ops.tokens import GatherTokens
@@ -56,10 +57,12 @@ class Packing:
     lengths: jax.Array
     tiles: jax.Array
 
+    @jitted_when_eager
     def pack(self, x: ArrayLike) -> jax.Array:
         """`[batch, length, ...]` to `[batch * length, ...]`, with zeros from `count` on."""
         return _move(x, self.places, self.tokens, "[batch, length]")
 
+    @jitted_when_eager
     def unpack(self, x: ArrayLike) -> jax.Array:
         """`[batch * length, ...]` to `[batch, length, ...]`, with zeros at padding."""
         return _move(x, self.tokens, self.places, "[batch * length]")
@@ -135,6 +138,7 @@ def _in_given_order(real: jax.Array) -> dict[str, jax.Array]:
     }
 
 
+@jitted_when_eager
 def pack_tokens(padding_mask: ArrayLike, *, implementation: str | None = None) -> Packing:
     """Plans to move a batch's real tokens to the front of one matrix, where kernels stop at them.
 

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern import checks, codec
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.formats import Format, as_format
 from jaxkern.ops import rows
@@ -105,6 +106,7 @@ def finish_format(
     return Quantize(written, lengths, out).launch(card)["out"]
 
 
+@jitted_when_eager
 def quantize(
     x: ArrayLike,
     fmt: Format | DTypeLike,
@@ -131,6 +133,7 @@ def quantize(
     return cast(QArray, op.bind(implementation)["out"])
 
 
+@jitted_when_eager
 def dequantize(
     q: QArray, dtype: DTypeLike = jnp.float32, *, implementation: str | None = None
 ) -> jax.Array:
@@ -141,6 +144,7 @@ def dequantize(
     return cast(jax.Array, Dequantize(operand("q", q), None, out).bind(implementation)["out"])
 
 
+@jitted_when_eager
 def fake_quantize(
     x: ArrayLike, fmt: Format | DTypeLike, *, implementation: str | None = None
 ) -> jax.Array:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxkern import checks
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows
 from jaxkern.primitive import Op, Outputs
@@ -68,6 +69,7 @@ class SampleTokens(Op):
         return custom_call(self.name, {"tickets": self.tickets}, self.results(), batch)
 
 
+@jitted_when_eager
 def sort_tokens(
     indices: ArrayLike, num_tokens: int, *, implementation: str | None = None
 ) -> jax.Array:
@@ -92,6 +94,7 @@ def sort_tokens(
     return cast(jax.Array, op.bind(implementation)["out"])
 
 
+@jitted_when_eager
 def sample_tokens(
     key: jax.Array,
     shape: int | Sequence[int],

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxkern import checks
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
+from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.meshes import sharded_as
 from jaxkern.ops import rows
@@ -173,6 +174,7 @@ def _checked(x: Any, indices: Any) -> tuple[jax.Array, jax.Array]:
     return x, indices
 
 
+@jitted_when_eager
 def gather_tokens(
     x: ArrayLike, indices: ArrayLike, *, implementation: str | None = None
 ) -> jax.Array:
@@ -190,6 +192,7 @@ def gather_tokens(
     return cast(jax.Array, GatherTokens(*_checked(x, indices)).bind(implementation)["out"])
 
 
+@jitted_when_eager
 def scatter_tokens(
     x: ArrayLike, part: ArrayLike, indices: ArrayLike, *, implementation: str | None = None
 ) -> jax.Array:
