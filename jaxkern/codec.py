@@ -50,7 +50,13 @@ def code_range(fmt: Format) -> tuple[float, float]:
     return float(limits.min), float(limits.max)
 
 
-def _measure(x: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array | None]:
+def _with_infinity(x: jax.Array) -> jax.Array:
+    """In the place of all that is not finite. On a CPU, XLA's maximum can lose a NaN."""
+    return jnp.where(jnp.isfinite(x), x, jnp.inf)
+
+
+def _measured(x: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The codes before they are rounded, the scale and the offset."""
     width = x.shape[-1]
     size = group_length(width, fmt.group_size)
     if width % size:  # Repeating the last value fills a short group and leaves its range alone.
@@ -60,21 +66,23 @@ def _measure(x: jax.Array, fmt: Format) -> tuple[jax.Array, jax.Array | None]:
 
     offset = None
     if fmt.symmetric:
-        absmax = jnp.abs(groups).max(axis=-1)
-        flat = absmax == 0
-        scale = absmax / (highest + fmt.full_range)
+        high = _with_infinity(jnp.abs(groups)).max(axis=-1)
+        flat = high == 0
+        scale = high / (highest + fmt.full_range)
     else:
+        groups = _with_infinity(groups)
         low, high = groups.min(axis=-1), groups.max(axis=-1)
         flat = low == high
         # Halving first is exact, and keeps a range above the largest float32 finite.
         scale = (high / 2 - low / 2) / ((highest - lowest + fmt.full_range) / 2)
     # The floor keeps 1 / scale finite.
     scale = jnp.where(flat, 1.0, jnp.maximum(scale, jnp.finfo(jnp.float32).tiny))
-    scale = jnp.where(jnp.isfinite(groups).all(axis=-1), scale, jnp.nan)
+    scale = jnp.where(high < jnp.inf, scale, jnp.nan)
     if not fmt.symmetric:
         middle = high / 2 + low / 2 if fmt.full_range else low - lowest * scale
         offset = jnp.where(flat, low, middle)
-    return scale, offset
+        groups -= offset[..., None]
+    return (groups * (1 / scale)[..., None]).reshape(x.shape)[..., :width], scale, offset
 
 
 def encode(x: jax.Array, fmt: Format) -> QArray:
@@ -82,13 +90,12 @@ def encode(x: jax.Array, fmt: Format) -> QArray:
     if fmt.premultiply is not None:
         x = x * fmt.premultiply.astype(jnp.float32)
     if fmt.scale is None:
-        scale, offset = _measure(x, fmt)
+        codes, scale, offset = _measured(x, fmt)
     else:
         scale, offset = jnp.expand_dims(fmt.scale, range(x.ndim - fmt.scale.ndim)), None
+        codes = x * spread(1 / scale, fmt.group_size, x.shape[-1])
 
-    if offset is not None:
-        x = x - spread(offset, fmt.group_size, x.shape[-1])
-    codes = jnp.clip(x * spread(1 / scale, fmt.group_size, x.shape[-1]), *code_range(fmt))
+    codes = jnp.clip(codes, *code_range(fmt))
     if fmt.dtype == checks.FP8:
         # On a GPU, XLA would drop a cast to float8 that is followed by a cast back.
         codes = jax.lax.optimization_barrier(codes.astype(fmt.dtype))
