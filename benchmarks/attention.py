@@ -7,22 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from benchmarks import linear
+from benchmarks import linear, obvious
 from benchmarks.harness import Case, normal
 from jaxkern.checks import Shape
-from jaxkern.demo import plain
 
 
-def _in_jax(fast: bool, q: Any, k: Any, v: Any, bias: Any = None, **options: Any) -> jax.Array:
-    """`fast` asks for cuDNN where there is one."""
-    if bias is not None:  # cuDNN does not broadcast along the queries.
-        bias = jnp.broadcast_to(bias, (*bias.shape[:2], q.shape[1], k.shape[1]))
-        options["mask" if bias.dtype == bool else "bias"] = bias
-    implementation = plain.attention_implementation(q.shape[-1]) if fast else "xla"
-    return jax.nn.dot_product_attention(q, k, v, **options, implementation=implementation)
-
-
-def _ours(q: Any, k: Any, v: Any, bias: Any = None, **options: Any) -> jax.Array:
+def with_bias_or_mask(q: Any, k: Any, v: Any, bias: Any = None, **options: Any) -> jax.Array:
     if bias is not None:
         options["mask" if bias.dtype == bool else "bias"] = bias
     return jk.dot_product_attention(q, k, v, **options)
@@ -34,8 +24,8 @@ def attention(
     """A boolean `bias` is a mask, and `keys` is the shape of K and V."""
     args = (normal(0, *shape), *(normal(seed, *keys or shape) for seed in (1, 2)), *bias)
     name = f"attention {'x'.join(map(str, shape))}{note}"
-    xla, cudnn = (partial(_in_jax, fast, **options) for fast in (False, True))
-    return Case(name, partial(_ours, **options), args, xla, rival=cudnn)
+    xla, cudnn = (partial(obvious.attention, fast, **options) for fast in (False, True))
+    return Case(name, partial(with_bias_or_mask, **options), args, xla, rival=cudnn)
 
 
 def _packed() -> Case:
@@ -50,7 +40,9 @@ def _packed() -> Case:
     def ours(q: Any, k: Any, v: Any, ids: jax.Array, **options: Any) -> jax.Array:
         return jk.dot_product_attention(q, k, v, segment_ids=ids, **options)
 
-    baseline = partial(_in_jax, True, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+    baseline = partial(
+        obvious.attention, True, query_seq_lengths=lengths, key_value_seq_lengths=lengths
+    )
     name = f"attention 1x{ids.size}x12x64, 100 segments"
     return Case(name, partial(ours), (*packed, jnp.asarray(ids)), baseline, padded)
 
@@ -73,7 +65,7 @@ def multihead(kind: str, batch: int, length: int, heads: int, head_dim: int) -> 
         """Three matmuls, because cuDNN would need copies of the slices of one."""
         thirds = zip(jnp.split(weight, 3), jnp.split(bias, 3), strict=True)
         q, k, v = (linear.dense(x, *third).reshape(batch, length, heads, -1) for third in thirds)
-        return _in_jax(True, q, k, v, bias_qk)
+        return obvious.attention(True, q, k, v, bias_qk)
 
     width = heads * head_dim
     ours, floats = linear.operands(kind, (batch, length), width, 3 * width)

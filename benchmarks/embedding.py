@@ -5,12 +5,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
+from benchmarks import obvious
 from benchmarks.harness import Case, normal
-from benchmarks.quantize import restored
-
-
-def _plain(table: jk.QArray, ids: jax.Array) -> jax.Array:
-    return restored(jax.tree.map(lambda leaf: leaf[ids], table))
 
 
 def cases() -> Iterator[Case]:
@@ -25,4 +21,4 @@ def cases() -> Iterator[Case]:
         table = jk.quantize(normal(0, rows, width), fmt)
         ids = jax.random.randint(jax.random.key(1), (count,), 0, rows)
         name = f"lookup {count} ids in {fmt.dtype} {rows}x{width}"
-        yield Case(name, partial(jk.embedding_lookup), (table, ids), _plain)
+        yield Case(name, partial(jk.embedding_lookup), (table, ids), obvious.embedding_lookup)

@@ -16,7 +16,7 @@ from jaxkern.demo import measure
 
 class Case(NamedTuple):
     name: str
-    op: functools.partial  # Takes `args` and `implementation`.
+    op: Callable[..., Any]  # Takes `args` and `implementation`.
     args: tuple[Any, ...]
     baseline: Callable[..., Any]  # The best that plain JAX can do for the same job.
     baseline_args: tuple[Any, ...] | None = None  # By default `args`.
@@ -52,14 +52,26 @@ def _error(case: Case, *args: Any) -> jax.Array:
     return jnp.stack(list(map(codec.relative_error, _results(got), _results(expected)))).max()
 
 
-def _compile(case: Case) -> list[tuple[Any, ...]]:
-    """Each program with its arguments: the check, the op, and then the baselines."""
-    theirs = case.baseline_args or case.args
+def compile_check(case: Case) -> Any:
     # Tuning Triton for the reference would take longer than all else.
     untuned = {"xla_gpu_enable_triton_gemm": False}
-    calls = [(functools.partial(_error, case), case.args, untuned), (case.op, case.args, {})]
-    calls += [(f, theirs, {}) for f in (case.baseline, case.rival) if f]
-    return [(jax.jit(f).lower(*args).compile(options), *args) for f, args, options in calls]
+    return jax.jit(functools.partial(_error, case)).lower(*case.args).compile(untuned)
+
+
+def require_right(case: Case, check: Any) -> float:
+    """Returns how far the op is off its reference."""
+    error = float(check(*case.args))
+    # Two float8 results that round differently are 6% apart in that value, but few of them do.
+    if not error < 0.02:
+        raise AssertionError(f"{case.name} is {error:.1%} off its reference")
+    return error
+
+
+def _compile(case: Case) -> list[Any]:
+    """The check, and with their arguments the op and the baselines."""
+    theirs = case.baseline_args or case.args
+    calls = [(case.op, case.args), *((f, theirs) for f in (case.baseline, case.rival) if f)]
+    return [compile_check(case), *((jax.jit(f).lower(*args).compile(), *args) for f, args in calls)]
 
 
 def run(cases: Iterable[Case]) -> Iterator[tuple[str, ...]]:
@@ -67,11 +79,8 @@ def run(cases: Iterable[Case]) -> Iterator[tuple[str, ...]]:
     with ThreadPoolExecutor(8) as pool:
         compiled = [(case, pool.submit(_compile, case)) for case in cases]
     for case, programs in compiled:
-        (check, *args), op, *baselines = programs.result()
-        error = float(check(*args))
-        # Two float8 results that round differently are 6% apart in that value, but few of them do.
-        if not error < 0.02:
-            raise AssertionError(f"{case.name} is {error:.1%} off its reference")
+        check, op, *baselines = programs.result()
+        error = require_right(case, check)
         ours, theirs = microseconds(*op), min(microseconds(*each) for each in baselines)
         ran = "+".join(sorted({step.implementation for step in jk.explain(case.op, *case.args)}))
         speed = f"{theirs / ours:.2f}x"

@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
+from benchmarks import obvious
 from benchmarks.harness import Case, normal
-from benchmarks.quantize import per_token_int8
 
 _STEP = 0.05
 
 
 def _plain(x: jax.Array, skip: jax.Array, gamma: jax.Array, beta: jax.Array) -> Any:
     total = x.astype(jnp.float32) + skip
-    return per_token_int8(jax.nn.standardize(total) * gamma + beta), total.astype(x.dtype)
+    out = jax.nn.standardize(total) * gamma + beta
+    return obvious.quantize(out, jk.Format(jnp.int8)), total.astype(x.dtype)
 
 
 def _plain_int8(x: jk.QArray, skip: jk.QArray, gamma: jax.Array, beta: jax.Array) -> Any:
