@@ -15,13 +15,21 @@ endif
 KERNELS := $(if $(filter fallback,$(BUILD)),,kernels)
 RUN_ENV := .venv/main/run$(if $(GPU),-cuda).stamp
 
-.PHONY: run test notebooks lint bench kernels clean
+.PHONY: run test sanitize notebooks lint bench kernels clean
 
 run: $(RUN_ENV) $(if $(GPU),$(KERNELS))
 	$(BIN)/python -m jaxkern $(ARGS)
 
 test: .venv/main/dev.stamp $(KERNELS)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(if $(KERNELS),--require-kernels) $(ARGS)
+
+# Without XLA's pool, a buffer ends where its allocation does. Padded rows are never written, and
+# the tests copy them to the host.
+sanitize: .venv/main/dev.stamp $(KERNELS)
+	for tool in memcheck racecheck 'initcheck --check-api-memory-access no'; do \
+	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    $(BIN)/python -m pytest --require-kernels tests/test_every_kernel.py -k values_of || exit; \
+	done
 
 # The copies with fresh outputs land in build/notebooks.
 notebooks: .venv/main/notebooks.stamp

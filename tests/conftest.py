@@ -6,11 +6,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
+from hypothesis import HealthCheck, settings
 
 from jaxkern import dispatch, extension, layout
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "float32")
+
+# Every example compiles a program.
+UNHURRIED = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("quick", UNHURRIED, max_examples=12, derandomize=True)
+settings.register_profile("thorough", UNHURRIED, max_examples=300, derandomize=False)
+settings.load_profile("quick")
 
 
 def pytest_addoption(parser):

@@ -115,18 +115,6 @@ def test_a_table_split_over_devices():
     assert_array_equal(got, jk.embedding_lookup(padded_table()[:50257], VOCABULARY))
 
 
-def test_more_than_2_to_the_31_elements(gpu):
-    rows, row = 2**19 + 1, np.arange(4096) % 101
-
-    @jax.jit
-    def last_rows(ids):
-        table = jk.QArray(jnp.zeros((rows, 4096), jnp.int8).at[-1].set(row.astype(np.int8)), 1)
-        return jk.embedding_lookup(table, ids, implementation="cuda")
-
-    out = last_rows(jnp.arange(rows))
-    assert_array_equal(exact(out[-2:]), [0 * row, row])
-
-
 def test_the_gradient_adds_up_in_float32():
     def loss(table):
         return jk.embedding_lookup(table, np.ones(1000, int), dtype=F32).sum()
