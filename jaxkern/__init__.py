@@ -10,7 +10,9 @@ from jaxkern.block import Block, Dense, Norm
 from jaxkern.chains import chain
 from jaxkern.dispatch import plan_for
 from jaxkern.explanation import Explanation, Step, explain
+from jaxkern.extension import export_checks
 from jaxkern.fake import FakeBlock
+from jaxkern.flax_nnx import flax_attention
 from jaxkern.formats import Format
 from jaxkern.ops.attention import dot_product_attention
 from jaxkern.ops.embedding import embedding_lookup
@@ -46,7 +48,9 @@ __all__ = [
     "dot_product_attention",
     "embedding_lookup",
     "explain",
+    "export_checks",
     "fake_quantize",
+    "flax_attention",
     "gather_tokens",
     "interop",
     "keep_schedule",

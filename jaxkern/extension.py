@@ -46,6 +46,18 @@ def _load() -> tuple[ModuleType | None, str | None]:
 module, absence = _load()
 
 
+def export_checks() -> list[Any]:
+    """The `disabled_checks` with which `jax.export` takes jaxkern's kernels.
+
+    JAX refuses a custom call that may change between versions, as these may.
+
+    >>> f = jax.jit(jk.layer_norm)
+    >>> exported = jax.export.export(f, disabled_checks=jk.export_checks())(jnp.eye(8), jnp.ones(8))
+    """
+    handlers = module.handlers if module else ()
+    return [jax.export.DisabledSafetyCheck.custom_call(f"jaxkern_{name}") for name in handlers]
+
+
 def _attribute(value: Any) -> Any:
     if isinstance(value, bool | str):
         return value

@@ -269,3 +269,10 @@ print(events.count("/jax/compilation_cache/cache_hits"), hashlib.sha256(for_cuda
     )
     assert (first[0], second[0]) == (b"0", b"1")
     assert first[1] == second[1]
+
+
+def test_a_program_of_kernels_can_be_exported(hopper_plan):
+    block = jk.Block.init(jax.random.key(0), 64, 2, 128).quantize("fp8")
+    stack = jax.jit(lambda x: jk.transformer_stack([block] * 2, x))
+    export = jax.export.export(stack, platforms=["cuda"], disabled_checks=jk.export_checks())
+    assert "jaxkern_chain" in export(jax.ShapeDtypeStruct((2, 16, 64), BF16)).mlir_module()
