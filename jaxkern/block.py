@@ -26,6 +26,9 @@ class Dense:
         weight: `[out, in]`.
         input_format: What its input is rounded to. None is the block's dtype.
         skip_format: Likewise for the residual stream, at the two sites whose product joins it.
+
+    >>> jk.Dense(weight=jnp.ones((128, 64)), bias=jnp.zeros(128)).weight.shape
+    (128, 64)
     """
 
     weight: Operand
@@ -36,6 +39,12 @@ class Dense:
 
 @node
 class Norm:
+    """The parameters of a norm, each `[width]`.
+
+    >>> jk.Norm(gamma=jnp.ones(64)).beta is None
+    True
+    """
+
     gamma: jax.Array
     beta: jax.Array | None = None
 
@@ -49,6 +58,10 @@ class Block:
         attention_norm, mlp_norm: Applied before their halves (GPT), or with `post_norm` after
             the skip connections (BERT).
         dtype: The dtype of the residual stream and of whatever is not quantized.
+
+    >>> block = jk.Block.init(jax.random.key(0), hidden=64, num_heads=2, mlp=128)
+    >>> block.qkv.weight.shape
+    (192, 64)
     """
 
     qkv: Dense

@@ -23,6 +23,10 @@ def chain[**P, R](f: Callable[P, R]) -> Callable[P, R]:
 
     Args:
         f: Takes anything, and returns a pytree of arrays.
+
+    >>> twice = jax.jit(jk.chain(lambda x, weight: jk.linear(jk.linear(x, weight), weight)))
+    >>> twice(jnp.ones((4, 64)), jnp.eye(64)).shape
+    (4, 64)
     """
 
     @functools.wraps(f)

@@ -67,6 +67,9 @@ def plan_for(capability: str | Capability | None) -> contextlib.AbstractContextM
 
     Args:
         capability: Such as "8.0" for an A100, or None for the local card.
+
+    >>> with jk.plan_for("8.0"):
+    ...     y = jk.linear(jnp.ones((4, 64), jnp.bfloat16), jk.quantize(jnp.eye(64), jnp.int8))
     """
     return _planned(_capability("capability", capability))
 

@@ -14,7 +14,12 @@ from jaxkern.primitive import Call
 
 
 class Step(NamedTuple):
-    """One call of an op. `reason` is empty for a kernel."""
+    """One call of an op. `reason` is empty for a kernel.
+
+    >>> (step,) = jk.explain(jk.layer_norm, jnp.ones((4, 64)), jnp.ones(64), platform="cpu")
+    >>> step.reason
+    'the program runs on cpu, and the kernels need an NVIDIA GPU'
+    """
 
     op: str
     implementation: str
@@ -22,7 +27,12 @@ class Step(NamedTuple):
 
 
 class Explanation(table.Tabular, list[Step]):
-    """The steps in program order. As a table, it counts equal steps on one line."""
+    """The steps in program order. As a table, it counts equal steps on one line.
+
+    >>> steps = jk.explain(jk.layer_norm, jnp.ones((4, 64)), jnp.ones(64), platform="cpu")
+    >>> [step.op for step in steps]
+    ['layer_norm']
+    """
 
     header = ("op", "calls", "implementation", "reason")
 
@@ -57,9 +67,9 @@ def explain(
 
     An op in a loop counts once. `platform="cuda"` plans for a GPU on a machine without one.
 
-    >>> explain(lambda x: quantize(x, jnp.int8), jnp.ones((4, 64)), platform="cuda")
-    op        calls  implementation  reason
-    quantize  1      cuda
+    >>> steps = jk.explain(jk.linear, jnp.ones((4, 64)), jnp.ones((8, 64)), platform="cpu")
+    >>> steps[0].op, steps[0].implementation
+    ('linear', 'xla')
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
     kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)

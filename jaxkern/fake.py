@@ -48,6 +48,10 @@ class FakeBlock(Block):
     Its leaves are those of the float block. Each call derives the scales from them anew, and rounds
     weights and activations with `fake_quantize`. Quantizing it again, with no new calibration, uses
     the one that it was trained with.
+
+    >>> block = jk.Block.init(jax.random.key(0), hidden=64, num_heads=2, mlp=128)
+    >>> block.quantize("int8", fake=True).qkv.weight.dtype
+    dtype('float32')
     """
 
     constants: _Constants = static(kw_only=True)

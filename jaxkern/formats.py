@@ -23,6 +23,9 @@ class Format:
         scale: A static step that values are divided by, instead of a measured one. It may be
             traced, and broadcasts to `[..., groups]`.
         premultiply: A vector along the last axis. The codes then stand for `x * premultiply`.
+
+    >>> jk.quantize(jnp.ones((4, 64)), jk.Format(jnp.int4, group_size=32, symmetric=False))
+    QArray(int4[4, 64], scale=[4, 2], asymmetric, group_size=32)
     """
 
     dtype: Any = static()

@@ -26,6 +26,10 @@ def to_deepspeed(q: QArray) -> tuple[jax.Array, jax.Array]:
     Returns:
         int8 `[groups, bytes]`, with the first of two 4-bit codes in the high half of a byte, and
         float32 `[groups, 1 or 2]`: each group's scale, and its offset if it has one.
+
+    >>> codes, params = jk.interop.to_deepspeed(jk.quantize(jnp.ones((4, 64)), jnp.int4))
+    >>> codes.shape, params.shape
+    ((4, 32), (4, 1))
     """
     if not isinstance(q, QArray):
         raise TypeError(f"q must be a QArray, got {type(q).__name__}")
@@ -52,6 +56,10 @@ def from_deepspeed(codes: ArrayLike, params: ArrayLike, *, bits: int) -> QArray:
         codes: int8 or uint8 `[groups, bytes]`, or any shape with the groups' bytes in order.
         params: `[groups, 1]` scales, or `[groups, 2]` scales and offsets.
         bits: 8 or 4.
+
+    >>> q = jk.interop.from_deepspeed(jnp.int8([[0x1E]]), jnp.array([[0.5]]), bits=4)
+    >>> jk.dequantize(q).tolist()
+    [[0.5, -1.0]]
     """
     if checks.whole("bits", bits) not in (4, 8):
         raise ValueError(f"bits must be 4 or 8, got {bits}")
@@ -83,6 +91,9 @@ def interleave(x: ArrayLike | QArray) -> Any:
     """From `[..., tokens, width]` to TensorRT's `[..., width / 32, tokens, 32]`.
 
     A QArray must have one static scale.
+
+    >>> jk.interop.interleave(jnp.ones((5, 64))).shape
+    (2, 5, 32)
     """
 
     def rearrange(values: jax.Array) -> jax.Array:
@@ -94,7 +105,11 @@ def interleave(x: ArrayLike | QArray) -> Any:
 
 
 def deinterleave(x: ArrayLike | QArray) -> Any:
-    """The inverse of `interleave`."""
+    """From TensorRT's `[..., width / 32, tokens, 32]` to `[..., tokens, width]`.
+
+    >>> jk.interop.deinterleave(jnp.ones((2, 5, 32))).shape
+    (5, 64)
+    """
 
     def rearrange(values: jax.Array) -> jax.Array:
         if values.ndim < 3 or values.shape[-1] != SLAB:

@@ -31,6 +31,9 @@ class QArray:
         scale: float32 steps at the rank of `qvalue`, which broadcast to `[..., groups]`.
         offset: Like `scale`, or None.
         group_size: How many neighbours along the last axis share a scale. None is all of them.
+
+    >>> jk.QArray(jnp.ones((4, 64), jnp.int8), scale=0.5)
+    QArray(int8[4, 64], scale=[1, 1])
     """
 
     qvalue: jax.Array

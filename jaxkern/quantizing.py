@@ -43,6 +43,10 @@ def quantize_blocks(
             first post-norm block measures its attention's scales for each token.
         fake: For training. Gives `FakeBlock`s, which keep their float parameters and round them
             on each call. They take the norm before them from the call, and not from `input_norm`.
+
+    >>> block = jk.Block.init(jax.random.key(0), hidden=64, num_heads=2, mlp=128)
+    >>> jk.quantize_blocks([block, block], "fp8")[1].qkv.weight
+    QArray(float8_e4m3fn[192, 64], scale=[192, 1])
     """
     given = list(as_blocks(blocks))
     measured = calibration_of(given) if calibration is None else None

@@ -31,6 +31,10 @@ class Recipe:
         embedding: The format of a model's word table.
         fast_accumulation: See `linear`.
         layers: For a layer's index, the recipe or the name of one that takes this one's place.
+
+    >>> block = jk.Block.init(jax.random.key(0), hidden=64, num_heads=2, mlp=128)
+    >>> block.quantize(jk.Recipe(weights={"mlp_in": jnp.int8})).mlp_in.weight
+    QArray(int8[128, 64], scale=[128, 1])
     """
 
     weights: Any = None

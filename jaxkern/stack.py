@@ -40,6 +40,10 @@ def transformer_stack(
         bias: Added to every block's scores. Its four dimensions broadcast to
             `[batch, heads, length, length]`.
         implementation: Passed on to every op.
+
+    >>> block = jk.Block.init(jax.random.key(0), hidden=64, num_heads=2, mlp=128)
+    >>> jk.transformer_stack([block] * 2, jnp.ones((2, 16, 64)), lengths=jnp.array([16, 5])).shape
+    (2, 16, 64)
     """
     blocks = as_blocks(blocks)
     x = checks.floats("x", x)
@@ -69,7 +73,12 @@ def transformer_block(
     bias: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`transformer_stack` with one block."""
+    """`transformer_stack` with one block, on `[batch, length, hidden]`.
+
+    >>> block = jk.Block.init(jax.random.key(0), hidden=64, num_heads=2, mlp=128)
+    >>> jk.transformer_block(block, jnp.ones((2, 16, 64))).shape
+    (2, 16, 64)
+    """
     if not isinstance(block, Block):
         raise TypeError(f"block must be a Block, got {type(block).__name__}")
     return transformer_stack(

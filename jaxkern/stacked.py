@@ -19,6 +19,10 @@ class StackedBlocks(Sequence[Block]):
 
     The host takes about 1 µs for each argument of a call, and a quantized block has 20 arrays.
     Under `jit`, kernels read a block's slices in place.
+
+    >>> block = jk.Block.init(jax.random.key(0), hidden=64, num_heads=2, mlp=128)
+    >>> jk.StackedBlocks.of([block] * 3).runs[0].qkv.weight.shape
+    (3, 192, 64)
     """
 
     runs: tuple[Block, ...]

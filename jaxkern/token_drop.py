@@ -94,7 +94,7 @@ def with_token_drop(
         implementation: For `gather_tokens` and `scatter_tokens`.
 
     >>> x, indices = jnp.array([[1, 2, 3]]), jnp.array([[0, 2]])
-    >>> with_token_drop(lambda part, shift: part + shift, x, indices, per_token={"shift": 10 * x})
+    >>> jk.with_token_drop(lambda part, add: part + add, x, indices, per_token={"add": 10 * x})
     Array([[11,  2, 33]], dtype=int32)
     """
     x, indices = checks.array("x", x), checks.token_indices(indices)
@@ -138,7 +138,7 @@ def keep_schedule(
 
     It rises linearly, in at most `stages` distinct values, because each one is a compile.
 
-    >>> [keep_schedule(n, start=64, num_tokens=128, total_steps=4, stages=3) for n in range(6)]
+    >>> [jk.keep_schedule(n, start=64, num_tokens=128, total_steps=4, stages=3) for n in range(6)]
     [64, 64, 96, 96, 128, 128]
     """
     if isinstance(step, jax.core.Tracer):

@@ -22,6 +22,8 @@ class Head:
         transform, activation, norm: What BERT applies first.
         dtype: The dtype to compute in, or None for that of the blocks. The logits are float32.
         labels: A name for each output, or none for a language model.
+
+    >>> head = jk.models.Head(weight=jnp.zeros((2, 384)), labels=("other", "name"))
     """
 
     weight: jax.Array | None = None
@@ -62,6 +64,9 @@ class SequenceHead:
         labels: A name for each logit.
         activation: What `score` applies to the logits.
         ignored_id: GPT-2's padding id, which its head passes over whatever the mask says.
+
+    >>> pooling = jk.models.Pooling([jk.models.Projection(jnp.zeros((2, 384)))], "cls")
+    >>> head = jk.models.SequenceHead(pooling, labels=("negative", "positive"))
     """
 
     pooling: Pooling

@@ -43,6 +43,11 @@ def activations(
     """Each matmul's input by `(layer, site)`, as `[batch, length, width]` with zeros at padding.
 
     Where a site has an `input_format`, that is a QArray, which includes any smoothing.
+
+    >>> model = jk.models.load("sentence-transformers/all-MiniLM-L6-v2")
+    >>> ids, mask, _ = model.tokenize(["a cat", "the cat sat"])
+    >>> jk.models.activations(model, ids, mask)[0, "mlp_out"].shape[:2]
+    (2, 5)
     """
     require_model("model", model)
     batch = checked_batch(model, ids, padding_mask, token_types)
@@ -57,6 +62,9 @@ class SiteError(NamedTuple):
         error: That of the matmul's input, with all that the earlier layers have added.
         own_error: That of its product, if it is given the first model's input. This is what
             leaving the site in floats would spare.
+
+    >>> jk.models.SiteError(layer=0, site="qkv", error=0.01, own_error=0.02).site
+    'qkv'
     """
 
     layer: int
@@ -66,7 +74,13 @@ class SiteError(NamedTuple):
 
 
 class Report(table.Tabular, list[SiteError]):
-    """The sites in order. `error` is that of the last hidden state."""
+    """The sites in order. `error` is that of the last hidden state.
+
+    >>> model = jk.models.load("sentence-transformers/all-MiniLM-L6-v2")
+    >>> ids, mask, _ = model.tokenize(["a cat", "the cat sat"])
+    >>> report = jk.models.compare(model, jk.models.quantize(model), ids, mask)
+    >>> worst = max(report, key=lambda site: site.own_error)
+    """
 
     error: float
     header = ("layer", "site", "error of the input", "own error")
@@ -107,7 +121,13 @@ def compare(
     *,
     implementation: str | None = None,
 ) -> Report:
-    """The error of `quantized` against `model` on a batch, by layer and site."""
+    """The error of `quantized` against `model` on a `[batch, length]` batch, by layer and site.
+
+    >>> model = jk.models.load("sentence-transformers/all-MiniLM-L6-v2")
+    >>> ids, mask, _ = model.tokenize(["a cat", "the cat sat"])
+    >>> jk.models.compare(model, jk.models.quantize(model, "int8"), ids, mask).error < 0.5
+    True
+    """
     require_model("model", model)
     require_model("quantized", quantized)
     blocks = [for_one_call(m.blocks, m.embedding_norm, implementation) for m in (model, quantized)]

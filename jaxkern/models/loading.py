@@ -91,6 +91,8 @@ def load(
         param_dtype: The dtype to store weights in: by default float32, or that of a saved model.
             Where it differs from `dtype`, a model that is not quantized casts its weights on every
             call.
+
+    >>> model = jk.models.load("sentence-transformers/all-MiniLM-L6-v2", dtype=jnp.float32)
     """
     computing, storing = (
         None if value is None else checks.dtype(name, value, checks.FLOATS)

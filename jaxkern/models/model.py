@@ -48,6 +48,11 @@ class Model:
         skipped_id: RoBERTa's padding id. Positions then count the other ids, and start after it.
         pooling: What `embed` applies to the last hidden state.
         absences: For each of `head`, `tokenizer` and `pooling` that is None, its name and why.
+
+    >>> model = jk.models.load("sentence-transformers/all-MiniLM-L6-v2")
+    >>> ids, mask, _ = model.tokenize(["a cat", "the cat sat"])
+    >>> model(ids, mask).shape[:2]
+    (2, 5)
     """
 
     words: Operand

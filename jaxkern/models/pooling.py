@@ -28,7 +28,12 @@ def activate(x: jax.Array, activation: str | None) -> jax.Array:
 
 @node
 class Projection:
-    """A dense layer, with `weight` as `[out, in]`."""
+    """A dense layer, with `weight` as `[out, in]`.
+
+    >>> to_eight = jk.models.Projection(jnp.ones((8, 64)), activation="tanh")
+    >>> jk.models.Pooling([to_eight])(jnp.ones((2, 16, 64))).shape
+    (2, 8)
+    """
 
     weight: jax.Array
     bias: jax.Array | None = None
@@ -45,7 +50,11 @@ class Projection:
 
 @node
 class Normalize:
-    """Scales a vector to unit length."""
+    """Scales each vector of `[..., width]` to unit length.
+
+    >>> jk.models.Normalize()(jnp.array([3.0, 4.0])).round(3)
+    Array([0.6, 0.8], dtype=float32)
+    """
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x * jax.lax.rsqrt(jnp.maximum((x * x).sum(axis=-1, keepdims=True), 1e-24))
@@ -76,6 +85,9 @@ class Pooling:
         modes: Each gives a vector, and these are concatenated.
         include_prompt: Whether `embed` counts the tokens of a prompt.
         width: How many of the result's leading entries are kept, if not all.
+
+    >>> jk.models.Pooling(modes=("cls", "mean"))(jnp.ones((2, 16, 64))).shape
+    (2, 128)
     """
 
     stages: tuple[Projection | Normalize | Norm, ...] = ()

@@ -89,6 +89,10 @@ def quantize(
         calibration: Texts, pairs of texts, or `(ids, padding_mask)` batches, which may also have
             token types. "mixed" needs it, "int8" is more accurate with it, and "fp8" ignores it.
         fake: For training. The blocks become `FakeBlock`s, and every parameter stays as it is.
+
+    >>> model = jk.models.load("sentence-transformers/all-MiniLM-L6-v2")
+    >>> jk.models.quantize(model, "int8").blocks[0].qkv.weight.dtype
+    dtype('int8')
     """
     require_model("model", model)
     if not isinstance(model.words, jax.Array | np.ndarray):

@@ -48,6 +48,10 @@ def save(model: Model, folder: str | os.PathLike[str]) -> None:
     """Writes the model, quantized or not, to jaxkern.safetensors in `folder`, for `load`.
 
     An earlier save there is replaced only once the new one is whole. Nothing else is replaced.
+
+    >>> model = jk.models.load("sentence-transformers/all-MiniLM-L6-v2")
+    >>> jk.models.save(jk.models.quantize(model), "minilm-fp8")
+    >>> model = jk.models.load("minilm-fp8")
     """
     require_model("model", model)
     path = Path(folder).expanduser() / SAVED

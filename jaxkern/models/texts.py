@@ -171,6 +171,10 @@ def embed(
         max_length: The tokens at which a text is cut. By default the checkpoint's limit.
         batch_size: The most texts in a batch. By default it follows the device and their lengths.
         progress: Whether to show a bar once the work has taken two seconds.
+
+    >>> model = jk.models.load("sentence-transformers/all-MiniLM-L6-v2")
+    >>> jk.models.embed(model, ["A cat sat on the mat.", "It is raining."]).ndim
+    2
     """
     require_model("model", model)
     pooling, tokenizer = part_of(model, "pooling"), _tokenizer(model, max_length)
@@ -206,6 +210,10 @@ def score(
             or string gives one result, without the leading axis.
         prompt, prompt_name, max_length, batch_size, progress: As for `embed`. A prompt precedes
             the first text, and the longer text is cut first.
+
+    >>> model = jk.models.load("cross-encoder/ms-marco-MiniLM-L6-v2")
+    >>> jk.models.score(model, [("Where is the cat?", "A cat sat on the mat.")]).shape
+    (1,)
     """
     require_model("model", model)
     if not isinstance(part_of(model, "head"), SequenceHead):

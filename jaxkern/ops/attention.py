@@ -107,6 +107,10 @@ def dot_product_attention(
         out_format: A `Format`, a dtype, or None for the dtype of the first float argument, else
             bfloat16.
         implementation: As for `quantize`.
+
+    >>> query, shared = jnp.ones((2, 16, 8, 32)), jnp.ones((2, 16, 2, 32))
+    >>> jk.dot_product_attention(query, shared, shared, is_causal=True).shape
+    (2, 16, 8, 32)
     """
     layout = "[batch, length, heads, head_dim]"
     query, key, value = (

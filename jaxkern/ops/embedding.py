@@ -96,6 +96,9 @@ def embedding_lookup(
         axis_name: Inside `shard_map`, the mesh axis over which the rows are split. Each shard adds
             its own offset, and the results are summed.
         implementation: As for `quantize`.
+
+    >>> jk.embedding_lookup(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, -1])).tolist()
+    [[3.0, 4.0], [0.0, 0.0]]
     """
     table = operand("table", table, 2, "[rows, width]")
     if table.ndim != 2 or table.shape[0] == 0:

@@ -325,6 +325,10 @@ def linear(
             bfloat16.
         fast_accumulation: Leaves float8 sums in Hopper's accumulator, which drops low bits.
         lengths, implementation: As for `quantize`.
+
+    >>> x, weight = (jk.quantize(jnp.ones((rows, 64)), jnp.int8) for rows in (4, 128))
+    >>> jk.linear(x, weight, activation="gelu_erf").shape
+    (4, 128)
     """
     op = checked_linear(
         x,

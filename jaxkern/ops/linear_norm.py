@@ -157,6 +157,11 @@ def linear_skip_layer_norm(
     """`skip_layer_norm` of the unrounded `x @ weight.T + bias`, as `(out, residual)`.
 
     The arguments are those of `linear` and `skip_layer_norm`. An unset format follows `skip`.
+
+    >>> x, weight, skip = jnp.ones((4, 128)), jnp.ones((64, 128)), jnp.ones((4, 64))
+    >>> out, residual = jk.linear_skip_layer_norm(x, weight, skip, jnp.ones(64))
+    >>> out.shape, float(residual[0, 0])
+    ((4, 64), 129.0)
     """
     linear = checked_linear(
         x, weight, bias, out_format=checks.F32, fast_accumulation=fast_accumulation, lengths=lengths

@@ -192,6 +192,9 @@ def multihead_attention(
             the mask, the lengths and the segments. Rows from its `count` on hold arbitrary values.
         scale, is_causal, segment_ids: As for `dot_product_attention`.
         out_format, fast_accumulation, implementation: As for `linear`.
+
+    >>> jk.multihead_attention(jnp.ones((2, 16, 64)), jnp.ones((3 * 64, 64)), num_heads=2).shape
+    (2, 16, 64)
     """
     x = operand("x", x, 2, "[batch, length, hidden]")
     *batch, length, hidden = x.shape

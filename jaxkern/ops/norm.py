@@ -248,6 +248,11 @@ def skip_layer_norm(
 
     Returns:
         `(out, residual)`, both rounded from float32 values.
+
+    >>> x = jnp.ones((4, 64), jnp.bfloat16)
+    >>> out, residual = jk.skip_layer_norm(x, x, jnp.ones(64), out_format=jnp.int8)
+    >>> out
+    QArray(int8[4, 64], scale=[4, 1])
     """
     formats = {"out": out_format, "residual": residual_format}
     op = checked_norm(
@@ -279,7 +284,11 @@ def layer_norm(
     lengths: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> Any:
-    """`skip_layer_norm` with nothing to add and no residual."""
+    """`skip_layer_norm` of `[..., width]`, with nothing to add and no residual.
+
+    >>> jk.layer_norm(jnp.array([1.0, 3.0]), jnp.ones(2)).round(3)
+    Array([-1.,  1.], dtype=float32)
+    """
     formats = {"out": out_format}
     op = checked_norm(
         LayerNorm,

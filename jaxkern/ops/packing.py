@@ -48,6 +48,10 @@ class Packing:
         starts, lengths: `[batch]`: each sequence's first row, and how many rows it has.
         tiles: `[batch + 2]`: the rows in tiles of whole sequences, each of up to
             `max(length, 128)` rows. It has their number, each one's first row, and then `count`.
+
+    >>> packing = jk.pack_tokens(jnp.array([[1, 0, 0], [1, 1, 0]]))
+    >>> packing.unpack(packing.pack(jnp.full((2, 3), 7))).tolist()
+    [[7, 0, 0], [7, 7, 0]]
     """
 
     places: jax.Array
@@ -147,7 +151,7 @@ def pack_tokens(padding_mask: ArrayLike, *, implementation: str | None = None) -
             dimensions give a matrix each.
         implementation: As for `quantize`.
 
-    >>> packing = pack_tokens(jnp.array([[0, 1, 1], [1, 0, 0]]))
+    >>> packing = jk.pack_tokens(jnp.array([[0, 1, 1], [1, 0, 0]]))
     >>> packing.pack(jnp.array([[10, 11, 12], [20, 21, 22]]))
     Array([11, 12, 20,  0,  0,  0], dtype=int32)
     """

@@ -123,7 +123,7 @@ def quantize(
             skipped and hold arbitrary values.
         implementation: "cuda", "xla", or None for the kernel wherever there is one.
 
-    >>> quantize(jnp.ones((4, 64)), jnp.int8)
+    >>> jk.quantize(jnp.ones((4, 64)), jnp.int8)
     QArray(int8[4, 64], scale=[4, 1])
     """
     x = checks.floats("x", x)
@@ -137,7 +137,11 @@ def quantize(
 def dequantize(
     q: QArray, dtype: DTypeLike = jnp.float32, *, implementation: str | None = None
 ) -> jax.Array:
-    """Returns `qvalue * scale + offset`, computed in float32 and rounded to `dtype`."""
+    """Returns `qvalue * scale + offset` in the shape of `q`, rounded from float32 to `dtype`.
+
+    >>> jk.dequantize(jk.QArray(jnp.int8([1, -2]), scale=0.5))
+    Array([ 0.5, -1. ], dtype=float32)
+    """
     if not isinstance(q, QArray):
         raise TypeError(f"q must be a QArray, got {type(q).__name__}")
     out = ResultFormat(checks.dtype("dtype", dtype, checks.FLOATS))
@@ -151,6 +155,9 @@ def fake_quantize(
     """`dequantize(quantize(x, fmt))` in the dtype of `x`, with a straight-through gradient.
 
     The gradient is zero where a static scale clamps. The scale itself is a constant.
+
+    >>> jk.fake_quantize(jnp.array([0.7, 100.0]), jk.Format(jnp.int8, scale=0.5))
+    Array([ 0.5, 63.5], dtype=float32)
     """
     x = checks.floats("x", x)
     checks.rank("x", x.shape, 1, "[..., width]")

@@ -81,7 +81,7 @@ def sort_tokens(
             fastest if those of a row are distinct.
         implementation: As for `quantize`.
 
-    >>> sort_tokens(jnp.array([5, 0, 3]), 8)
+    >>> jk.sort_tokens(jnp.array([5, 0, 3]), 8)
     Array([0, 3, 5], dtype=int32)
     """
     wide = checks.wide_integers("indices", indices)
@@ -107,7 +107,7 @@ def sample_tokens(
 
     A key gives the same indices on every implementation.
 
-    >>> sample_tokens(jax.random.key(0), (12, 32), 2048, 1024).shape
+    >>> jk.sample_tokens(jax.random.key(0), (12, 32), 2048, 1024).shape
     (12, 32, 1024)
     """
     sizes: Any = shape if isinstance(shape, Sequence) else (shape,)

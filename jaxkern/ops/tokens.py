@@ -186,7 +186,7 @@ def gather_tokens(
             `[0, length)` gives zeros.
         implementation: As for `quantize`.
 
-    >>> gather_tokens(jnp.array([[10, 11, 12]]), jnp.array([[2, 0, -1]]))
+    >>> jk.gather_tokens(jnp.array([[10, 11, 12]]), jnp.array([[2, 0, -1]]))
     Array([[12, 10,  0]], dtype=int32)
     """
     return cast(jax.Array, GatherTokens(*_checked(x, indices)).bind(implementation)["out"])
@@ -205,7 +205,7 @@ def scatter_tokens(
         x, indices, implementation: As for `gather_tokens`.
         part: `[batch, keep, ...]`, in the dtype of `x`.
 
-    >>> scatter_tokens(jnp.array([[10, 11, 12]]), jnp.array([[7]]), jnp.array([[1]]))
+    >>> jk.scatter_tokens(jnp.array([[10, 11, 12]]), jnp.array([[7]]), jnp.array([[1]]))
     Array([[10,  7, 12]], dtype=int32)
     """
     x, indices = _checked(x, indices)
