@@ -232,7 +232,8 @@ class Drawer(random.Random):
 
     def kept(self, cost: int = 768) -> tuple[Input, int, int, int, str]:
         batch, length = self.tokens(cost)
-        keep = self.randint(1, length)
+        length = max(length, 2)  # With one token, XLA would only copy.
+        keep = self.randint(2, length)
         indices = Input(lambda _: shuffled(batch, keep, length), True)
         return indices, batch, length, keep, f"{keep} of {_x(batch, length)}"
 

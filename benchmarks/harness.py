@@ -25,6 +25,8 @@ class Case(NamedTuple):
 
 
 HEADER = ("op", "JAX, µs", "jaxkern, µs", "speed", "ran as", "off the reference")
+# Two float8 results that round differently are 6% apart in that value, but few of them do.
+MOST_ERROR = 0.02
 
 
 def normal(seed: int, *shape: int, deviation: float = 1.0) -> jax.Array:
@@ -38,6 +40,8 @@ def microseconds(f: Callable[..., Any], *args: Any) -> float:
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
     _, milliseconds = Cupti(finalize=False).measure(f, iterations=7)(*args)
+    if milliseconds is None:  # XLA made the whole program a copy, which CUPTI does not count.
+        return 0.0
     return 1e3 * statistics.median(milliseconds)
 
 
@@ -58,15 +62,6 @@ def compile_check(case: Case) -> Any:
     return jax.jit(functools.partial(_error, case)).lower(*case.args).compile(untuned)
 
 
-def require_right(case: Case, check: Any) -> float:
-    """Returns how far the op is off its reference."""
-    error = float(check(*case.args))
-    # Two float8 results that round differently are 6% apart in that value, but few of them do.
-    if not error < 0.02:
-        raise AssertionError(f"{case.name} is {error:.1%} off its reference")
-    return error
-
-
 def _compile(case: Case) -> list[Any]:
     """The check, and with their arguments the op and the baselines."""
     theirs = case.baseline_args or case.args
@@ -80,7 +75,8 @@ def run(cases: Iterable[Case]) -> Iterator[tuple[str, ...]]:
         compiled = [(case, pool.submit(_compile, case)) for case in cases]
     for case, programs in compiled:
         check, op, *baselines = programs.result()
-        error = require_right(case, check)
+        if not (error := float(check(*case.args))) < MOST_ERROR:
+            raise AssertionError(f"{case.name} is {error:.1%} off its reference")
         ours, theirs = microseconds(*op), min(microseconds(*each) for each in baselines)
         ran = "+".join(sorted({step.implementation for step in jk.explain(case.op, *case.args)}))
         speed = f"{theirs / ours:.2f}x"

@@ -38,7 +38,8 @@ def array(name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
     try:
-        return jnp.asarray(value)
+        # JAX may read a NumPy array in place, after the caller has written to it again.
+        return jnp.asarray(np.array(value) if isinstance(value, np.ndarray) else value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
 

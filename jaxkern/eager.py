@@ -1,6 +1,6 @@
 """Makes an eager call nearly as quick as a call of a jitted function.
 
-Checking an op's arguments takes the host ten times as long as starting its program. Under `jit`
+Checking an op's arguments takes the host several times as long as starting its program. Under `jit`
 that happens once for each set of shapes and options.
 """
 
@@ -15,36 +15,48 @@ import numpy as np
 from jax.extend.core import find_top_trace
 
 from jaxkern import checks
+from jaxkern.formats import Format
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = find_top_trace(())
 
-_DATA = object()  # In the place of an argument of the jitted function.
+_TRACED = object()  # In the place of an argument of the jitted function.
+_REFUSED = object()  # In that of one whose meaning `jit` could change.
 _WIDE = frozenset(map(np.dtype, ("uint32", "int64", "uint64")))
 
 
-def _fits(value: Any) -> bool:
-    """`jit` would wrap an integer that int32 cannot hold, or hide it from a check."""
-    if type(value) is int:
-        return abs(value) <= checks.INT32.max
-    if value.dtype not in _WIDE:
-        return True
-    is_on_host = not isinstance(value, jax.Array)
-    return is_on_host and np.abs(value, dtype=float).max(initial=0) <= checks.INT32.max
+def _on_device(array: jax.Array) -> Any:
+    """`jit` would hide an integer that int32 cannot hold from a check."""
+    return _REFUSED if array.dtype in _WIDE else array
 
 
-def _test_for(hint: Any, value: Any) -> Callable[[Any], bool] | None:
-    """For arguments of this one's type: whether `jit` can trace one, or None if they are static."""
+def _on_host(value: Any) -> Any:
+    """`jit` would wrap such an integer. It also reads in place, after the caller has moved on."""
+    copy = np.array(value)
+    is_wide = copy.dtype in _WIDE and np.abs(copy, dtype=float).max(initial=0) > checks.INT32.max
+    return _REFUSED if is_wide else copy
+
+
+def _format(fmt: Format) -> Any:
+    fields = (fmt.scale, fmt.premultiply)
+    is_plain = all(x is None or isinstance(x, (float, np.floating, jax.Array)) for x in fields)
+    return fmt if is_plain else _REFUSED
+
+
+def _preparer(hint: Any, value: Any) -> Callable[[Any], Any] | None:
+    """For arguments of this one's type: what gives `jit` their data, or None if they are static."""
+    kinds = (hint, *typing.get_args(hint))
+    if isinstance(value, Format):
+        return _format
     if dataclasses.is_dataclass(value) or (hint is jax.Array and isinstance(value, jax.Array)):
-        return lambda _: True
-    if isinstance(value, list | tuple) and any(
-        map(dataclasses.is_dataclass, typing.get_args(hint))
-    ):
-        return lambda values: all(map(dataclasses.is_dataclass, values))
-    if value is None or jax.Array not in (hint, *typing.get_args(hint)):
+        return lambda value: value
+    if isinstance(value, list | tuple) and any(map(dataclasses.is_dataclass, kinds)):
+        return lambda values: values if all(map(dataclasses.is_dataclass, values)) else _REFUSED
+    if value is None or jax.Array not in kinds:
         return None
-    is_known = type(value) is int or isinstance(value, jax.Array | np.ndarray | np.generic)
-    return _fits if is_known else lambda _: False
+    if isinstance(value, jax.Array):
+        return _on_device
+    return _on_host if isinstance(value, int | np.ndarray | np.generic) else lambda _: _REFUSED
 
 
 def jitted_when_eager[**P, R](f: Callable[P, R]) -> Callable[P, R]:
@@ -55,11 +67,11 @@ def jitted_when_eager[**P, R](f: Callable[P, R]) -> Callable[P, R]:
     """
     hints = typing.get_type_hints(f)
     positional = f.__code__.co_varnames[: f.__code__.co_argcount]
-    tests: dict[tuple[str, type], Any] = {}
+    preparers: dict[tuple[str, type], Any] = {}
 
     @functools.lru_cache(maxsize=1024, typed=True)
     def compiled(**arguments: Any) -> Callable[..., R]:
-        names = [name for name, value in arguments.items() if value is _DATA]
+        names = [name for name, value in arguments.items() if value is _TRACED]
 
         def call(*data: Any) -> R:
             return typing.cast(Any, f)(**arguments | dict(zip(names, data, strict=True)))
@@ -74,14 +86,16 @@ def jitted_when_eager[**P, R](f: Callable[P, R]) -> Callable[P, R]:
             return f(*args, **kwargs)
         for name, value in arguments.items():
             try:
-                is_traceable = tests[name, type(value)]
+                prepare = preparers[name, type(value)]
             except KeyError:
-                is_traceable = tests[name, type(value)] = _test_for(hints.get(name), value)
-            if is_traceable:
-                if not is_traceable(value):
+                prepare = preparers[name, type(value)] = _preparer(hints.get(name), value)
+            if prepare:
+                data.append(prepare(value))
+                arguments[name] = _TRACED
+                if data[-1] is _REFUSED:
                     return f(*args, **kwargs)
-                data.append(value)
-                arguments[name] = _DATA
+            elif type(value) is tuple and any(type(entry) is not int for entry in value):
+                return f(*args, **kwargs)  # The cache would take (2.0,) for (2,).
         try:
             return compiled(**arguments)(*data)
         except (TypeError, OverflowError):

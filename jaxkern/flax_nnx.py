@@ -14,8 +14,10 @@ def _precision_name(precision: Any) -> str | None:
     """What `jax.default_matmul_precision` calls it. Of a pair, the higher counts."""
     if precision is None:
         return jax.default_matmul_precision.value
-    if isinstance(precision, jax.lax.DotAlgorithmPreset):
-        return precision.name
+    presets = jax.lax.DotAlgorithmPreset
+    precision = presets.__members__.get(precision, precision)
+    if isinstance(precision, presets):
+        return None if precision == presets.DEFAULT else precision.name
     each = map(jax.lax.Precision, precision if isinstance(precision, tuple) else [precision])
     return max(each, key=lambda level: level.value).name.lower()
 

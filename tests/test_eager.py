@@ -1,5 +1,7 @@
 """An eager call runs under `jit`, which must not show in what it returns or refuses."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,3 +79,32 @@ def test_an_array_of_another_library_is_read_on_each_call():
 def test_an_option_may_be_an_array():
     expected = jk.layer_norm(TABLE, TABLE[1], epsilon=0.5)
     assert_array_equal(jk.layer_norm(TABLE, TABLE[1], epsilon=jnp.float32(0.5)), expected)
+
+
+@pytest.mark.parametrize("rest", [{}, {"offset": jnp.uint32(0)}])
+def test_a_numpy_buffer_may_be_reused_at_once(rest):
+    def aligned(shape, dtype):
+        """On a CPU, JAX reads such a buffer in place."""
+        raw = np.zeros(4 * math.prod(shape) + 64, np.uint8)
+        return raw[-raw.ctypes.data % 64 :][: 4 * math.prod(shape)].view(dtype).reshape(shape)
+
+    table, ids, results = aligned((20, 512), np.float32), aligned((2048,), np.int32), []
+    for turn in range(20):
+        table[:], ids[:] = np.arange(20)[:, None] + 100 * turn, turn
+        results.append(jk.embedding_lookup(table, ids, **rest))
+    assert [np.unique(rows).tolist() for rows in results] == [[101 * turn] for turn in range(20)]
+
+
+def test_the_entries_of_a_tuple_are_still_checked():
+    jk.sample_tokens(jax.random.key(0), (2,), 4, 1)
+    with pytest.raises(TypeError, match="shape must be a Python int"):
+        jk.sample_tokens(jax.random.key(0), (2.0,), 4, 1)
+
+
+def test_a_wide_integer_scale_does_not_wrap():
+    q = jk.quantize(TABLE * 2**32, jk.Format(INT8, scale=np.int64(2**32)))
+    assert_array_equal(q.qvalue, TABLE)
+
+
+def test_masked_ids():
+    assert_array_equal(jk.embedding_lookup(TABLE, np.ma.array([1, 3])), TABLE[1::2])

@@ -26,13 +26,14 @@ def call(name, gpu):
 
 
 @every_call
-def test_it_gives_the_values_of_the_reference(call):
+def test_it_gives_the_values_of_the_reference(call, name):
     got = call.defined(jax.jit(call)(call.arguments))
     with jax.default_device("cpu"):
         expected = call.defined(jax.jit(lambda x: call(x, "xla"))(call.arguments))
+    # Where there is rounding, a few codes differ by a step.
+    allowed = 0 if name in ("sort", "sample", "gather", "scatter", "pack") else 0.02
     for ours, theirs in zip(got, expected, strict=True):
-        # A few codes differ by a step, where a value lies near a tie.
-        assert np.linalg.norm(ours - theirs) <= 0.02 * np.linalg.norm(theirs)
+        assert np.linalg.norm(ours - theirs) <= allowed * np.linalg.norm(theirs)
 
 
 @every_call
@@ -74,7 +75,7 @@ def test_a_failed_launch_is_an_exception_and_the_process_goes_on(call, monkeypat
     ((step, operands),) = launches_of(call, monkeypatch)
     with pytest.raises(jax.errors.JaxRuntimeError, match="the launch failed"):
         run(step, [*operands, *step.shapes], cluster=np.int64(64))
-    test_it_gives_the_values_of_the_reference(call)
+    test_it_gives_the_values_of_the_reference(call, "linear")
 
 
 @pytest.mark.parametrize("name", [name for name in kernel_calls() if name != "stack"])

@@ -24,6 +24,7 @@ def layers(**options):
     ("options", "keywords"),
     [
         ({}, {}),
+        ({"precision": "F32_F32_F32"}, {}),
         ({}, {"mask": nnx.make_causal_mask(X[..., 0])}),
         ({"num_kv_heads": 2, "precision": "highest"}, {"is_causal": True}),
         ({"dropout_rate": 0.5, "deterministic": True}, {"mask": REAL[:, None, None]}),
