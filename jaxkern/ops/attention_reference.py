@@ -1,6 +1,7 @@
 """Attention in `jnp`. It and its derivatives need memory that is linear in the length."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -29,10 +30,14 @@ def _at_once(
     scale: Any,
 ) -> dict[str, jax.Array]:
     """For the queries at `places`. The bias and the mask have only their rows."""
-    group = query.shape[-2] // key.shape[-2]
-    key, value = (jnp.repeat(x, group, axis=-2) for x in (key, value))
+    *batch, queries, heads, head_dim = query.shape
+    keys, key_heads = key.shape[-3:-1]
+    group = heads // key_heads
+    # An axis of one head for each key head would keep a CPU from fusing the products.
+    groups, h = ((key_heads, group), "hg") if group > 1 else ((heads,), "h")
+    einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
-    allowed = visible.allowed(places, key.shape[-3])
+    allowed = visible.allowed(places, keys)
     poisoned = None
     if allowed is not None and visible.separates_sequences:
         # A weight of 0 does not stop a NaN, forwards or backwards. So each one is taken out of the
@@ -40,33 +45,35 @@ def _at_once(
         query, bad_query = _finite(query)
         key, bad_key = _finite(key)
         value, bad_value = _finite(value)
-        bad = bad_query[..., :, None] | (bad_key | bad_value)[..., None, :]
+        bad = bad_query[..., :, None] | jnp.repeat(bad_key | bad_value, group, -2)[..., None, :]
         poisoned = (bad & allowed).any(axis=-1, keepdims=True)
 
-    scores = scale * jnp.einsum(
-        "...qhd,...khd->...hqk", query, key, preferred_element_type=jnp.float32
-    )
+    query = query.reshape(*batch, queries, *groups, head_dim)
+    scores = einsum(f"...q{h}d,...khd->...{h}qk", query, key)
+    scores = scale * scores.reshape(*batch, heads, queries, keys)
     if visible.bias is not None:
         scores += codec.decode(visible.bias)
     if allowed is not None:
         scores = jnp.where(allowed, scores, -jnp.inf)
 
+    # For a query that sees no key, these two floors give weights of 0. Any other's total is at
+    # least 1. With a `where` in their place, a CPU would take up to three times as long.
     largest = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=-jnp.inf)
-    blind = largest == -jnp.inf
-    weights = jnp.exp(scores - jnp.where(blind, 0, largest))
-    total = jnp.where(blind, 1, weights.sum(axis=-1, keepdims=True))
-    out = jnp.einsum(
-        "...hqk,...khd->...hqd",
-        (weights / total).astype(value.dtype),
-        value,
-        preferred_element_type=jnp.float32,
-    )
-    out, logsumexp = jnp.where(blind, 0, out), largest + jnp.log(total)
+    largest = jnp.maximum(largest, jnp.finfo(jnp.float32).min)
+    weights = jnp.exp(scores - largest)
+    total = weights.sum(axis=-1, keepdims=True)
+    weights = (weights / jnp.maximum(total, 0.5)).astype(value.dtype)
+    weights = weights.reshape(*batch, *groups, queries, keys)
+    out = einsum(f"...{h}qk,...khd->...{h}qd", weights, value)
+    out = out.reshape(*batch, heads, queries, head_dim)
+    if allowed is not None:  # A weight of 0 would not stop a NaN.
+        out = jnp.where(total == 0, 0, out)
+    logsumexp = largest + jnp.log(jax.lax.stop_gradient(total))
     if poisoned is not None:
         out, logsumexp = (jnp.where(poisoned, jnp.nan, x) for x in (out, logsumexp))
     return {
         "out": out.swapaxes(-2, -3),
-        "logsumexp": jax.lax.stop_gradient(logsumexp)[..., 0].swapaxes(-1, -2),
+        "logsumexp": logsumexp[..., 0].swapaxes(-1, -2),
     }
 
 

@@ -39,7 +39,7 @@ class EmbeddingLookup(Op):
         if isinstance(self.table, QArray):
             values = codec.decode(jax.tree.map(lambda leaf: leaf[row], self.table.broadcast()))
         else:
-            values = codec.decode(self.table)[row]  # So that the gradient adds up in float32.
+            values = self.table[row]
         return {"out": jnp.where(present[..., None], values, 0)}
 
     def obstacle(self, card: Card) -> str | None:

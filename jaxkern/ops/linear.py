@@ -58,9 +58,17 @@ def _product(x: Operand, weight: Operand) -> jax.Array:
         dtype = accumulator = checks.F32
     else:  # Every code is exact in every float dtype.
         dtype, accumulator = next(iter(floats), checks.BF16), checks.F32
-    left, right = left.astype(dtype), right.astype(dtype)
-    product = jnp.einsum("...k,nk->...n", left, right, preferred_element_type=accumulator)
-    product = product.astype(jnp.float32)
+
+    def multiply(dtype: np.dtype) -> jax.Array:
+        operands = left.astype(dtype), right.astype(dtype)
+        return jnp.einsum("...k,nk->...n", *operands, preferred_element_type=accumulator)
+
+    if floats or dtype != checks.BF16:
+        product = multiply(dtype).astype(jnp.float32)
+    else:  # On a CPU, codes take about 1.6 times as long in bfloat16.
+        product = jax.lax.platform_dependent(
+            cpu=lambda: multiply(checks.F32), default=lambda: multiply(dtype)
+        )
     if row_scale is not None:
         product *= row_scale
     return product if column_scale is None else product * column_scale[:, 0]
