@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def is_on_mesh(x: Any) -> bool:
@@ -38,6 +39,30 @@ def sharded_as(f: Callable[..., Any], shardings: Any) -> Callable[..., Any]:
 def resharded(x: jax.Array, sharding: Any) -> jax.Array:
     """Only Explicit axes show in an array's type, and only they change."""
     return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+
+
+def without_reduced(tangent: jax.Array) -> jax.Array:
+    """The same values, taken from one device of each axis that they are `reduced` on.
+
+    So that device alone holds the unreduced gradient. Left to itself, JAX 0.11.2 may give each
+    device the whole of it.
+    """
+    sharding = jax.typeof(tangent).sharding
+    if not (axes := tuple(sorted(sharding.spec.reduced))):
+        return tangent
+
+    def from_first(x: jax.Array) -> jax.Array:
+        own = jax.lax.pcast(x, axes, to="varying")
+        return jax.lax.psum(jnp.where(jax.lax.axis_index(axes) == 0, own, 0), axes)
+
+    mesh, spec = sharding.mesh, sharding.spec
+    return jax.shard_map(
+        from_first,
+        mesh=mesh,
+        in_specs=spec,
+        out_specs=spec.update(reduced=frozenset()),
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+    )(tangent)
 
 
 def leading(x: jax.Array, axes: int) -> Any:

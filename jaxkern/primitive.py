@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxkern import checks, dispatch, partitioning
-from jaxkern.meshes import copies, resharded, sharded_as
+from jaxkern.meshes import copies, resharded, sharded_as, without_reduced
 from jaxkern.qarray import Operand, QArray
 from jaxkern.results import Result
 
@@ -314,6 +314,7 @@ def _jvp(
     if not moving:
         outputs = primitive.bind(*leaves, call=call)
         return outputs, [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
+    moving = {i: without_reduced(tangent) for i, tangent in moving.items()}
     with call.settings():
         named = {".".join(paths[i]): tangent for i, tangent in moving.items()}
         if own := op.differentiate(named, call.implementation):

@@ -74,14 +74,21 @@ def test_attention_on_any_explicitly_sharded_axis(spec):
         assert relative_error(ours, exact(expected)) < 2e-3
 
 
-def test_a_reduced_parameter_gets_an_unreduced_gradient():
-    def gradient(gamma, x):
-        return jax.grad(lambda gamma: jnp.sin(jk.layer_norm(x, gamma)).sum())(gamma)
-
-    arguments = normal("gamma", 16).astype(F32), normal("x", 8, 16).astype(F32)
-    mesh = Mesh(jax.devices("cpu"), "x", axis_types=(AxisType.Explicit,))
+@pytest.mark.parametrize("shape", [(4, 1), (2, 2)])
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda weight, x: jk.layer_norm(x, weight.sum(axis=0)),
+        lambda weight, x: jk.linear(x, weight),
+        lambda weight, x: jk.embedding_lookup(weight, (x > 0).sum(-1)),
+    ],
+)
+def test_a_reduced_parameter_gets_an_unreduced_gradient(op, shape):
+    gradient = jax.grad(lambda weight, x: jnp.sin(op(weight, x)).sum())
+    arguments = normal("weight", 16, 16).astype(F32), normal("x", 8, 16).astype(F32)
+    mesh = Mesh(np.reshape(jax.devices("cpu"), shape), ("x", "y"), (AxisType.Explicit,) * 2)
     with jax.set_mesh(mesh):
-        got = jax.jit(gradient)(*jax.device_put(arguments, (P(reduced={"x"}), P("x"))))
+        got = jax.jit(gradient)(*jax.device_put(arguments, (P("y", reduced={"x"}), P("x"))))
         assert got.sharding.spec.unreduced == {"x"}
         got = jax.device_get(jax.sharding.reshard(got, P()))
     assert_allclose(got, gradient(*arguments), atol=1e-5)
