@@ -1,8 +1,7 @@
 """Times ops beside their baselines, and checks their results."""
 
-import functools
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -49,24 +48,25 @@ def _results(tree: Any) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, jk.QArray))
 
 
-def _error(case: Case, *args: Any) -> jax.Array:
-    got, expected = case.op(*args), case.op(*args, implementation="xla")
-    if case.compared is not None:
-        got, expected = jax.tree.map(lambda x: x[case.compared], (got, expected))
-    return jnp.stack(list(map(codec.relative_error, _results(got), _results(expected)))).max()
+def compile_check(op: Callable[..., Any], args: Sequence[Any], compared: Any = None) -> Any:
+    """A program of `args` that says how far `op` is off its reference, in the rows `compared`."""
 
+    def error(*args: Any) -> jax.Array:
+        got, expected = op(*args), op(*args, implementation="xla")
+        if compared is not None:
+            got, expected = jax.tree.map(lambda x: x[compared], (got, expected))
+        return jnp.stack(list(map(codec.relative_error, _results(got), _results(expected)))).max()
 
-def compile_check(case: Case) -> Any:
     # Tuning Triton for the reference would take longer than all else.
-    untuned = {"xla_gpu_enable_triton_gemm": False}
-    return jax.jit(functools.partial(_error, case)).lower(*case.args).compile(untuned)
+    return jax.jit(error).lower(*args).compile({"xla_gpu_enable_triton_gemm": False})
 
 
 def _compile(case: Case) -> list[Any]:
     """The check, and with their arguments the op and the baselines."""
     theirs = case.baseline_args or case.args
     calls = [(case.op, case.args), *((f, theirs) for f in (case.baseline, case.rival) if f)]
-    return [compile_check(case), *((jax.jit(f).lower(*args).compile(), *args) for f, args in calls)]
+    check = compile_check(case.op, case.args, case.compared)
+    return [check, *((jax.jit(f).lower(*args).compile(), *args) for f, args in calls)]
 
 
 def run(cases: Iterable[Case]) -> Iterator[tuple[str, ...]]:

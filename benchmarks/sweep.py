@@ -71,8 +71,8 @@ def prepare(case: Draw, mode: str) -> Ready:
     baselines = case.baselines if _is_on_gpu() else case.baselines[:1]
     is_kernel = all(step.implementation == "cuda" for step in jk.explain(op, *args))
     if mode == "jit" and is_kernel and op is not jk.pack_tokens:  # Its order is its own.
-        checked = harness.Case(case.name, op, tuple(args), baselines[0])
-        if not (error := float(harness.compile_check(checked)(*args))) < harness.MOST_ERROR:
+        error = float(harness.compile_check(op, args)(*args))
+        if not error < harness.MOST_ERROR:
             print(f"WRONG: {case.name} is {error:.1%} off its reference", flush=True)
     if mode == "vmap":
         args, axes = _split_batch(case, args)

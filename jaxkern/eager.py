@@ -22,7 +22,7 @@ with jax.core.eval_context():
 
 _TRACED = object()  # In the place of an argument of the jitted function.
 _REFUSED = object()  # In that of one whose meaning `jit` could change.
-_WIDE = frozenset(map(np.dtype, ("uint32", "int64", "uint64")))
+_WIDE = frozenset(filter(checks.exceeds_int32, map(np.dtype, np.typecodes["AllInteger"])))
 
 
 def _on_device(array: jax.Array) -> Any:
