@@ -22,9 +22,7 @@ def _pull_back(
 
 
 def _case(name: str, ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any) -> Case:
-    return Case(
-        name, partial(_pull_back, ours, implementation="cuda"), args, partial(_pull_back, theirs)
-    )
+    return Case(name, partial(_pull_back, ours), args, partial(_pull_back, theirs))
 
 
 def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:

@@ -16,22 +16,19 @@ from jaxkern.demo import measure, plain
 
 # The batch, the longest sequence and the shortest.
 BATCHES = [(64, 512, 512), (256, 128, 128), (64, 512, 32), (8, 128, 128)]
-_KERNELS: dict[str, Any] = {"implementation": "cuda"}
 
 
 def _stack(blocks: Sequence[jk.Block], x: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    return jk.transformer_stack(blocks, x, lengths=lengths, **_KERNELS)
+    return jk.transformer_stack(blocks, x, lengths=lengths)
 
 
 def _dropping(blocks: Sequence[jk.Block], x: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    first, *middle, last = (
-        functools.partial(jk.transformer_block, block, **_KERNELS) for block in blocks
-    )
+    first, *middle, last = (functools.partial(jk.transformer_block, block) for block in blocks)
     batch, length, _ = x.shape
     kept = jk.sample_tokens(jax.random.key(0), (len(middle), batch), length, length // 2)
     x = first(x, lengths=lengths)
     for layer, indices in zip(middle, kept, strict=True):
-        x = jk.with_token_drop(layer, x, indices, lengths=lengths, **_KERNELS)
+        x = jk.with_token_drop(layer, x, indices, lengths=lengths)
     return last(x, lengths=lengths)
 
 

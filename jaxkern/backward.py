@@ -14,7 +14,7 @@ import numpy as np
 from jaxkern import codec
 from jaxkern.dispatch import Card
 from jaxkern.ops import rows
-from jaxkern.primitive import UNTRIED, Arrays, Op, Outputs
+from jaxkern.primitive import Arrays, Op, Outputs, unforced
 from jaxkern.pytree import node, static
 from jaxkern.results import Result, ResultFormat
 
@@ -29,7 +29,6 @@ class Backward(Op):
     wanted: tuple[tuple[str, np.dtype], ...] = static()  # An argument, and its gradient's dtype.
 
     batched = ()
-    is_derivative = True
 
     def lead(self) -> Any:
         return self.forward.lead()
@@ -50,9 +49,6 @@ class Backward(Op):
         real = {n: rows.without_padding(x, lengths) for n, x in self.cotangents.items()}
         return cast(Arrays, pull_back(jax.tree.map(codec.decode, real))[0])
 
-    def drawback(self, card: Card) -> str | None:
-        return UNTRIED
-
     def transpose(self, cotangents: Arrays, implementation: str | None) -> None:
         return None
 
@@ -68,7 +64,7 @@ class Backward(Op):
         cls, forward: Op, moving: Arrays, implementation: str | None, saved: Outputs | None = None
     ) -> Outputs:
         """Those of the results of `forward`. In `moving` they may be coarser than its arguments."""
-        return _Tangents(forward, saved or {}, moving, cls).bind(implementation)
+        return _Tangents(forward, saved or {}, moving, cls).bind(unforced(implementation))
 
 
 @node
@@ -80,7 +76,6 @@ class _Tangents(Op):
 
     name = "tangents"
     batched = ()
-    is_derivative = True
 
     def lead(self) -> Any:
         return self.forward.lead()

@@ -34,7 +34,6 @@ class Op:
     broadcasting: ClassVar[tuple[str, ...]] = ("scale", "offset")
     keeps_columns: ClassVar[bool] = True  # If not, the last axis of a result is never sharded.
     is_fused: ClassVar[bool] = False  # Whether `split` takes the place of `reference`.
-    is_derivative: ClassVar[bool] = False  # If so, it is XLA's without a kernel, even for "cuda".
     primitive: ClassVar[Primitive]
 
     def __init_subclass__(cls) -> None:
@@ -117,8 +116,9 @@ class Op:
         return jax.tree.unflatten(jax.tree.structure(_abstract_results(self)), leaves)
 
 
-# The `drawback` of the backward kernels.
-UNTRIED = 'its kernel has not passed on a GPU, so it runs only with implementation="cuda"'
+def unforced(implementation: str | None) -> str | None:
+    """For derivatives, which are XLA's where they have no kernel even if "cuda" was asked for."""
+    return None if implementation == "cuda" else implementation
 
 
 class Call(NamedTuple):
@@ -219,7 +219,7 @@ def _lower(for_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
     op = call.op(context.avals_in)
     others = [platform for platform in context.module_context.platforms if platform != "cuda"]
     reason = call.why_fallback(op, "cuda" if for_cuda else others[0])
-    if reason and call.implementation == "cuda" and not op.is_derivative:
+    if reason and call.implementation == "cuda":
         raise ValueError(f'{op.name} cannot run with implementation="cuda": {reason}')
 
     # The shape rule has settled the shardings, so the body is traced without them.
@@ -330,7 +330,7 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list[Any]
     if not given:
         return [None] * len(leaves)
     with call.settings():
-        named: Any = op.transpose(given, call.implementation)
+        named: Any = op.transpose(given, unforced(call.implementation))
     linear = {i: leaf.aval for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)}
     if named is None:
         zeros = {i: ad.zeros_like_aval(aval.to_ct_aval()) for i, aval in linear.items()}

@@ -105,9 +105,14 @@ def test_the_calls_reach_every_kernel(hopper):
 
     programs = [(jax.jit(call), call.arguments) for call in kernel_calls().values()]
     _, ran = Cupti().measure(lambda: [f(x) for f, x in programs], aggregate=False)()
+    missed = []
     for path in (Path(__file__).parents[1] / "ffi").rglob("*.cu*"):
         source = re.sub(r"__launch_bounds__\(.*?\)\s+(?=\w+\()", "", path.read_text(), flags=re.S)
-        spaces = re.findall(r"namespace (jaxkern\S*)", source)
         for kernel in re.findall(r"__global__ void\s+(\w+)", source):
-            wanted = re.compile(rf"\b{spaces[0]}::(\(anonymous namespace\)::)?{kernel}\b")
-            assert any(wanted.search(name.split("<")[0]) for name, _ in ran), f"{path}: {kernel}"
+            spaces = re.search(r"namespace (jaxkern\S*)", source)[1].split("::")
+            # In a mangled name, each part follows its length.
+            scope = "".join(f"{len(space)}{space}" for space in spaces)
+            wanted = re.compile(rf"_ZN{scope}(\d+_GLOBAL__N_\w+)?{len(kernel)}{kernel}")
+            if not any(wanted.match(name) for name, _ in ran):
+                missed.append(f"{path}: {kernel}")
+    assert not missed

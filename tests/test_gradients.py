@@ -132,12 +132,3 @@ def test_padding_does_not_reach_the_gradient_through_an_activation(run):
 def test_a_quantized_result_cannot_be_differentiated(f):
     with pytest.raises(TypeError, match="fake_quantize"):
         jax.grad(lambda x: jk.dequantize(f(x)).sum())(jnp.ones((2, 8)))
-
-
-@every_op
-def test_backward_kernels_run_only_if_asked_for(hopper_plan, name):
-    op, floats = of_floats(name, "bf16")
-    text = (
-        jax.jit(jax.grad(loss_of(op))).trace(floats).lower(lowering_platforms=("cuda",)).as_text()
-    )
-    assert not re.search(r"@jaxkern_(\w+_backward|sum_rows)|product,", text)

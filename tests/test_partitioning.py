@@ -1,7 +1,6 @@
 """Kernels on a sharded batch."""
 
 import functools
-import os
 import re
 import subprocess
 import sys
@@ -52,12 +51,13 @@ def on_mesh(f, batched, shared, axis_type, platform="cpu"):
         return jax.jit(f).trace(abstract(batched, P("batch")), abstract(shared, P()))
 
 
-def training_step(batched, shared, implementation="cuda"):
+def training_step(batched, shared):
     def loss(table, blocks):
-        options = {"implementation": implementation}
-        first, last = (functools.partial(jk.transformer_block, b, **options) for b in blocks)
-        x = first(jk.embedding_lookup(table, batched["ids"], **options), lengths=batched["lengths"])
-        x = jk.with_token_drop(last, x, batched["kept"], **options)
+        x = jk.embedding_lookup(table, batched["ids"])
+        x = jk.transformer_block(blocks[0], x, lengths=batched["lengths"])
+        x = jk.with_token_drop(
+            functools.partial(jk.transformer_block, blocks[1]), x, batched["kept"]
+        )
         return jnp.sin(x.astype(F32)).sum()
 
     return jax.grad(loss, (0, 1))(*shared)
@@ -122,8 +122,7 @@ def test_the_same_call_inside_and_outside_shard_map(compiled):
 @every_axis_type
 def test_a_large_tables_gradient_is_not_held_for_each_device(compiled, axis_type):
     def gradient(ids, table):
-        look_up = functools.partial(jk.embedding_lookup, ids=ids, implementation="cuda")
-        return jax.grad(lambda table: jnp.sin(look_up(table)).sum())(table)
+        return jax.grad(lambda table: jnp.sin(jk.embedding_lookup(table, ids)).sum())(table)
 
     table = jax.ShapeDtypeStruct((2**16, 4096), F32)
     text = compiled(on_mesh(gradient, np.zeros((8, 4), np.int32), table, axis_type))
@@ -149,10 +148,9 @@ def test_shardings_that_only_jit_knows(compiled, monkeypatch):
 @every_axis_type
 def test_a_training_step_on_four_devices(axis_type):
     batched, shared = jax.device_get(training_inputs())
-    step = functools.partial(training_step, implementation=None)
     with jax.default_device("cpu"):
-        expected = jax.jit(step)(batched, shared)
-    program = on_mesh(step, batched, shared, axis_type).lower().compile()
+        expected = jax.jit(training_step)(batched, shared)
+    program = on_mesh(training_step, batched, shared, axis_type).lower().compile()
     got = program(*jax.device_put((batched, shared), program.input_shardings[0]))
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert relative_error(ours, exact(theirs)) < 2**-7
@@ -210,6 +208,9 @@ def test_the_backward_kernels_on_shards(shard_by_shard):
 
 def test_with_a_mock_topology_of_gpus(gpu):
     program = """
+import jax
+jax.config.update("jax_mock_gpu_topology", "4x1x1")
+jax.config.update("jax_cuda_visible_devices", "0")
 from tests.test_partitioning import *
 for axis_type in (AxisType.Auto, AxisType.Explicit):
     with jax.default_device("cpu"):
@@ -217,5 +218,4 @@ for axis_type in (AxisType.Auto, AxisType.Explicit):
     text = on_mesh(training_step, *inputs, axis_type, "cuda").lower().compile().as_text()
     assert "jaxkern_norm_backward" in text and not re.search(MOVES, text)
 """
-    environment = os.environ | {"JAX_MOCK_GPU_TOPOLOGY": "4x1x1"}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -106,8 +106,8 @@ class Linear(Op):
     def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated:
         if self.activation is None:
             return self.bind(implementation), {"out": self._tangent(moving, self.out.dtype)}
-        # The product could overflow float16. The kernel that stores both is `UNTRIED`.
-        is_narrow = self.out.dtype == checks.BF16 and implementation == "cuda"
+        # The product could overflow float16.
+        is_narrow = self.out.dtype == checks.BF16 and implementation != "xla"
         kept = self.kept or ResultFormat(checks.BF16 if is_narrow else checks.F32)
         outputs = dataclasses.replace(self, kept=kept).bind(implementation)
         product = cast(jax.Array, outputs["product"])

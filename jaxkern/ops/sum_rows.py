@@ -11,7 +11,7 @@ from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
 from jaxkern.ops import rows
-from jaxkern.primitive import UNTRIED, Arrays, Op, Outputs
+from jaxkern.primitive import Arrays, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.results import INDICES, Result, ResultFormat
 
@@ -44,7 +44,6 @@ class SumRows(Op):
 
     name = "sum_rows"
     batched = ("x", "ids")
-    is_derivative = True
 
     @property
     def _batch(self) -> Shape:
@@ -67,9 +66,6 @@ class SumRows(Op):
         for _ in self._batch:
             one = jax.vmap(one)
         return {"out": one(self.x, self.ids)}
-
-    def drawback(self, card: Card) -> str | None:
-        return UNTRIED
 
     def transpose(self, cotangents: Arrays, implementation: str | None) -> None:
         return None

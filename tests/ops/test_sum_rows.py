@@ -54,9 +54,7 @@ def test_the_sum_is_rounded_once(run, kind):
 
 def test_every_run_gives_the_same_bits(gpu):
     cotangent = stored(normal("c", len(IDS["zipf"]), 256), "f32")
-    first, *others = (
-        table_gradient(cotangent, IDS["zipf"], 5000, implementation="cuda") for _ in range(10)
-    )
+    first, *others = (table_gradient(cotangent, IDS["zipf"], 5000) for _ in range(10))
     for other in others:
         assert_array_equal(other, first)
 
