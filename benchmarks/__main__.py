@@ -1,6 +1,7 @@
-"""Times jaxkern beside the best plain JAX, in the same run."""
+"""Times jaxkern beside the best plain JAX, and whole encoders also beside PyTorch."""
 
 import argparse
+from collections.abc import Sequence
 
 import jax
 
@@ -14,7 +15,9 @@ from benchmarks import (
     linear_shapes,
     models,
     norm,
+    other_cards,
     quantize,
+    results,
     tokens,
     training,
     weight_only,
@@ -29,6 +32,7 @@ OPS = {
     "linear": linear,
     "linear_shapes": linear_shapes,
     "weight_only": weight_only,
+    "other_cards": other_cards,
     "attention": attention,
     "attention_shapes": attention_shapes,
     "backward": backward,
@@ -36,24 +40,35 @@ OPS = {
 WHOLE = {"models": models, "training": training}
 
 
-def main() -> None:
+def _measure(name: str) -> results.Group:
+    times = WHOLE[name].times() if name in WHOLE else harness.run(OPS[name].cases())
+    return {
+        "device": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+        "unit": "ms" if name in WHOLE else "µs",
+        "times": {case: {n: round(t, 3) for n, t in row.items()} for case, row in times.items()},
+    }
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     # Ops come last, because the profiler that times them slows down every later launch.
     groups = [*WHOLE, *OPS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
-    chosen = parser.parse_args().groups or groups
-    if unknown := set(chosen) - set(groups):
+    parser.add_argument("--save", action="store_true", help="write them to benchmarks/results.json")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.groups) - set(groups):
         parser.error(f"there is no group {unknown.pop()!r}; choose from {', '.join(groups)}")
+    if options.save and (jax.default_backend() != "gpu" or dispatch.planned()):
+        parser.error("--save needs a GPU, and no JAXKERN_PLAN_FOR")
 
     plan = f", planned for {dispatch.target_card()}" if dispatch.planned() else ""
     print(f"{jax.devices()[0].device_kind}{plan}, with JAX {jax.__version__}\n", flush=True)
-    for name, module in WHOLE.items():
-        for report in module.reports() if name in chosen else ():
-            print(report, end="\n\n", flush=True)
-    for name, module in OPS.items():
-        if name in chosen:
-            rows = list(harness.run(module.cases()))
-            print(table.as_text(harness.HEADER, rows), end="\n\n", flush=True)
+    for name in sorted(set(options.groups or groups), key=groups.index):
+        group = _measure(name)
+        print(table.as_text(*results.tabulate(group)), end="\n\n", flush=True)
+        if options.save:
+            results.save(name, group)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def attention(
 ) -> Case:
     """A boolean `bias` is a mask, and `keys` is the shape of K and V."""
     args = (normal(0, *shape), *(normal(seed, *keys or shape) for seed in (1, 2)), *bias)
-    name = f"attention {'x'.join(map(str, shape))}{note}"
+    name = f"{'x'.join(map(str, shape))}{note}"
     xla, cudnn = (partial(obvious.attention, fast, **options) for fast in (False, True))
     return Case(name, partial(with_bias_or_mask, **options), args, xla, rival=cudnn)
 
@@ -43,7 +43,7 @@ def _packed() -> Case:
     baseline = partial(
         obvious.attention, True, query_seq_lengths=lengths, key_value_seq_lengths=lengths
     )
-    name = f"attention 1x{ids.size}x12x64, 100 segments"
+    name = f"1x{ids.size}x12x64, 100 segments"
     return Case(name, partial(ours), (*packed, jnp.asarray(ids)), baseline, padded)
 
 
@@ -55,7 +55,7 @@ def _float32(shape: Shape, precision: str) -> Case:
             return f(*args, **options)
 
     args = tuple(jax.random.normal(jax.random.key(seed), shape) for seed in range(3))
-    name = f"attention {'x'.join(map(str, shape))}, {precision}"
+    name = f"{'x'.join(map(str, shape))}, {precision}"
     ours, plain = (partial(at_precision, m.dot_product_attention) for m in (jk, jax.nn))
     return Case(name, ours, args, plain)
 

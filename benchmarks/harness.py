@@ -1,14 +1,17 @@
 """Times ops beside their baselines, and checks their results."""
 
+import functools
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxkern as jk
+from benchmarks.results import Times
 from jaxkern import codec
 from jaxkern.demo import measure
 
@@ -21,15 +24,33 @@ class Case(NamedTuple):
     baseline_args: tuple[Any, ...] | None = None  # By default `args`.
     compared: jax.Array | None = None  # The rows of the results that are defined, if not all.
     rival: Callable[..., Any] | None = None  # A second baseline. The faster one counts.
+    variant: str = "jaxkern"  # Cases of one name share a row, and the first one's baselines.
 
 
-HEADER = ("op", "JAX, µs", "jaxkern, µs", "speed", "ran as", "off the reference")
 # Two float8 results that round differently are 6% apart in that value, but few of them do.
 MOST_ERROR = 0.02
 
 
-def normal(seed: int, *shape: int, deviation: float = 1.0) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _normal(seed: int, shape: tuple[int, ...], deviation: float) -> jax.Array:
     return (deviation * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
+
+
+def normal(seed: int, *shape: int, deviation: float = 1.0) -> jax.Array:
+    return _normal(seed, shape, deviation)
+
+
+def batch_name(real: np.ndarray) -> str:
+    return "x".join(map(str, real.shape)) + ("" if real.all() else f", {real.mean():.0%} real")
+
+
+def compiled(f: Callable[..., Any], *args: Any) -> functools.partial[Any]:
+    return functools.partial(jax.jit(f).lower(*args).compile(), *args)
+
+
+def milliseconds(program: Callable[[], Any]) -> float:
+    """The wall time of one step, among a second of queued ones."""
+    return 1e3 * measure.wall_seconds(program, duration=1.0)
 
 
 def microseconds(f: Callable[..., Any], *args: Any) -> float:
@@ -38,10 +59,10 @@ def microseconds(f: Callable[..., Any], *args: Any) -> float:
         return 1e6 * measure.wall_seconds(f, *args, duration=0.2)
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
-    _, milliseconds = Cupti(finalize=False).measure(f, iterations=7)(*args)
-    if milliseconds is None:  # XLA made the whole program a copy, which CUPTI does not count.
-        return 0.0
-    return 1e3 * statistics.median(milliseconds)
+    _, times = Cupti(finalize=False).measure(f, iterations=7)(*args)
+    if times is None:  # XLA made the whole program a copy, which CUPTI does not count.
+        return 1e6 * measure.wall_seconds(f, *args, duration=0.01)
+    return 1e3 * statistics.median(times)
 
 
 def _results(tree: Any) -> list[Any]:
@@ -61,23 +82,33 @@ def compile_check(op: Callable[..., Any], args: Sequence[Any], compared: Any = N
     return jax.jit(error).lower(*args).compile({"xla_gpu_enable_triton_gemm": False})
 
 
-def _compile(case: Case) -> list[Any]:
-    """The check, and with their arguments the op and the baselines."""
-    theirs = case.baseline_args or case.args
-    calls = [(case.op, case.args), *((f, theirs) for f in (case.baseline, case.rival) if f)]
-    check = compile_check(case.op, case.args, case.compared)
-    return [check, *((jax.jit(f).lower(*args).compile(), *args) for f, args in calls)]
+def _checked(case: Case) -> tuple[Any, Any]:
+    """The op, and its check."""
+    ran = {step.implementation for step in jk.explain(case.op, *case.args)}
+    if ran != {"cuda"} and jax.default_backend() == "gpu":
+        print(f"{case.name} runs on the fallback", flush=True)
+    return compiled(case.op, *case.args), compile_check(case.op, case.args, case.compared)
 
 
-def run(cases: Iterable[Case]) -> Iterator[tuple[str, ...]]:
+def run(cases: Iterable[Case]) -> Times:
     """Compiles in parallel, and times once the card is idle."""
-    with ThreadPoolExecutor(8) as pool:
-        compiled = [(case, pool.submit(_compile, case)) for case in cases]
-    for case, programs in compiled:
-        check, op, *baselines = programs.result()
+    ours, theirs = [], {}
+    with ThreadPoolExecutor() as pool:
+        for case in cases:
+            if case.name not in theirs:
+                args, baselines = case.baseline_args or case.args, (case.baseline, case.rival)
+                theirs[case.name] = [pool.submit(compiled, f, *args) for f in baselines if f]
+            ours.append((case, pool.submit(_checked, case)))
+
+    def timed(program: functools.partial[Any]) -> float:
+        return microseconds(program.func, *program.args)
+
+    times: Times = {}
+    for case, future in ours:
+        op, check = future.result()
         if not (error := float(check(*case.args))) < MOST_ERROR:
             raise AssertionError(f"{case.name} is {error:.1%} off its reference")
-        ours, theirs = microseconds(*op), min(microseconds(*each) for each in baselines)
-        ran = "+".join(sorted({step.implementation for step in jk.explain(case.op, *case.args)}))
-        speed = f"{theirs / ours:.2f}x"
-        yield case.name, f"{theirs:.1f}", f"{ours:.1f}", speed, ran, f"{error:.0e}"
+        if case.name not in times:
+            times[case.name] = {"JAX": min(timed(each.result()) for each in theirs[case.name])}
+        times[case.name][case.variant] = timed(op)
+    return times

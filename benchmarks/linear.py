@@ -37,7 +37,7 @@ def linear(kind: str, rows: int, depth: int, columns: int, note: str = "", **opt
     op = partial(jk.linear, **{"fast_accumulation": True} | options)
     ours, floats = operands(kind, (rows,), depth, columns)
     baseline = _dense_and_gelu if "activation" in options else dense
-    return Case(f"{kind} {rows}x{depth}->{columns}{note}", op, ours, baseline, floats)
+    return Case(f"{rows}x{depth}->{columns}{note}", op, ours, baseline, floats, variant=kind)
 
 
 def with_norm(kind: str, rows: int, depth: int, columns: int) -> Case:
@@ -50,8 +50,8 @@ def with_norm(kind: str, rows: int, depth: int, columns: int) -> Case:
     rest = normal(3, rows, columns), normal(4, columns)
     out_format = _FORMATS[kind][0] if kind in _FORMATS else None
     fused = partial(op, post_norm=True, out_format=out_format, fast_accumulation=True)
-    name = f"{kind} {rows}x{depth}->{columns}, residual and norm"
-    return Case(name, fused, ours + rest, _dense_and_norm, floats + rest)
+    name = f"{rows}x{depth}->{columns}, residual and norm"
+    return Case(name, fused, ours + rest, _dense_and_norm, floats + rest, variant=kind)
 
 
 def _dense_and_norm(x: Any, weight: Any, bias: Any, skip: Any, gamma: Any) -> jax.Array:
@@ -65,8 +65,8 @@ def _padded() -> Case:
     ours, floats = operands("float8", (64, 512), 768, 2304)
     lengths = jax.random.randint(jax.random.key(5), (64,), 128, 513)
     real = jnp.arange(512) < lengths[:, None]
-    name = "float8 64x512x768->2304, lengths in [128, 512]"
-    return Case(name, partial(op), (*ours, lengths), dense, floats, compared=real)
+    name = "64x512x768->2304, lengths in [128, 512]"
+    return Case(name, partial(op), (*ours, lengths), dense, floats, compared=real, variant="float8")
 
 
 def cases() -> Iterator[Case]:

@@ -44,6 +44,7 @@ def cases() -> Iterator[Case]:
         yield _all_int8(rows, width, interleaved=False)
         yield _all_int8(rows, width, interleaved=True)
     op = partial(jk.skip_layer_norm, out_format=jnp.int8)
+    rival = partial(obvious.skip_layer_norm, rms=False, out_format=jk.Format(jnp.int8))
     for rows, width in (
         (65536, 768),
         (16384, 4096),
@@ -54,4 +55,4 @@ def cases() -> Iterator[Case]:
         (128, 768),
     ):
         name = f"skip-norm {rows}x{width}, bfloat16 and int8 out"
-        yield Case(name, op, _operands(rows, width), _plain)
+        yield Case(name, op, _operands(rows, width), _plain, rival=rival)

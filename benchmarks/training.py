@@ -1,7 +1,7 @@
 """The loss and the gradients of 12 BERT-base blocks in bfloat16."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from benchmarks.harness import normal
-from jaxkern import codec, table
-from jaxkern.demo import measure, plain
+from benchmarks import harness
+from benchmarks.results import Times
+from jaxkern import codec
+from jaxkern.demo import plain
 
 # The batch, the longest sequence and the shortest.
-BATCHES = [(64, 512, 512), (256, 128, 128), (64, 512, 32), (8, 128, 128)]
+_BATCHES = [(64, 512, 512), (256, 128, 128), (64, 512, 32), (8, 128, 128)]
 
 
 def _stack(blocks: Sequence[jk.Block], x: jax.Array, lengths: jax.Array | None) -> jax.Array:
@@ -32,34 +33,32 @@ def _dropping(blocks: Sequence[jk.Block], x: jax.Array, lengths: jax.Array | Non
     return last(x, lengths=lengths)
 
 
-_FORWARDS = {"plain JAX": plain.stack, "jaxkern": _stack, "half the tokens dropped": _dropping}
+_FORWARDS = {"JAX": plain.stack, "jaxkern": _stack, "Half dropped": _dropping}
 
 
 def _compile(forward: Callable[..., jax.Array], *args: Any) -> Any:
     def loss(blocks: Any, x: jax.Array, lengths: jax.Array | None, target: jax.Array) -> jax.Array:
         return (codec.decode(forward(blocks, x, lengths)) * target).mean()
 
-    return jax.jit(jax.value_and_grad(loss)).lower(*args).compile()
+    return harness.compiled(jax.value_and_grad(loss), *args)
 
 
-def reports() -> Iterator[str]:
+def times() -> Times:
     blocks = [plain.cast(jk.Block.init(key)) for key in jax.random.split(jax.random.key(0), 12)]
-    for batch, length, shortest in BATCHES:
-        lengths = np.random.default_rng(0).integers(shortest, length + 1, batch, np.int32)
-        real = np.arange(length) < lengths[:, None]
-        x, target = normal(0, batch, length, 768), normal(1, batch, length, 768) * real[..., None]
-        args = blocks, x, None if real.all() else jnp.asarray(lengths), target
-        with ThreadPoolExecutor() as pool:
-            futures = [pool.submit(_compile, forward, *args) for forward in _FORWARDS.values()]
-        programs = [future.result() for future in futures]
-        theirs, ours = (program(*args)[1][0].qkv.weight for program in programs[:2])
+    cases = {}
+    with ThreadPoolExecutor() as pool:
+        for batch, length, shortest in _BATCHES:
+            lengths = np.random.default_rng(0).integers(shortest, length + 1, batch, np.int32)
+            real = np.arange(length) < lengths[:, None]
+            x, target = (harness.normal(seed, batch, length, 768) for seed in (0, 1))
+            args = blocks, x, None if real.all() else jnp.asarray(lengths), target * real[..., None]
+            futures = {name: pool.submit(_compile, f, *args) for name, f in _FORWARDS.items()}
+            cases[harness.batch_name(real)] = futures
+
+    def timed(programs: dict[str, Any]) -> dict[str, float]:
+        ours, theirs = (programs[name].result()()[1][0].qkv.weight for name in ("jaxkern", "JAX"))
         if not (error := float(codec.relative_error(ours, theirs))) < 0.05:
             raise AssertionError(f"the first block's gradient is {error:.1%} off plain JAX's")
-        times = [measure.wall_seconds(program, *args) for program in programs]
-        sizes = (program.memory_analysis().temp_size_in_bytes for program in programs)
-        rows = [
-            (name, f"{1e3 * time:.1f}", f"{times[0] / time:.2f}x", f"{size / 1e9:.1f}")
-            for name, time, size in zip(_FORWARDS, times, sizes, strict=True)
-        ]
-        title = f"{batch} x {length}, {real.mean():.0%} real; the gradients differ by {error:.1%}"
-        yield f"{title}\n{table.as_text(('step', 'ms', 'speed', 'GB'), rows)}"
+        return {name: harness.milliseconds(each.result()) for name, each in programs.items()}
+
+    return {case: timed(programs) for case, programs in cases.items()}

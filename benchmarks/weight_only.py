@@ -28,9 +28,9 @@ def _matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _case(kind: str, rows: int, depth: int, columns: int) -> Case:
-    x, name = normal(0, rows, depth), f"{kind} {rows}x{depth}->{columns}"
+    x, name = normal(0, rows, depth), f"{rows}x{depth}->{columns}"
     ours, floats = (x, _weight(depth, columns, kind)), (x, _weight(depth, columns))
-    return Case(name, functools.partial(jk.linear), ours, _matmul, floats)
+    return Case(name, functools.partial(jk.linear), ours, _matmul, floats, variant=kind)
 
 
 def cases() -> Iterator[Case]:

@@ -1,6 +1,6 @@
 """One encoder in each precision, measured beside plain JAX."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,14 +37,8 @@ def encode(model: Model, ids: jax.Array, real: jax.Array) -> jax.Array:
     return model(ids, real)
 
 
-def compare(
-    model: Model,
-    ids: np.ndarray,
-    real: np.ndarray,
-    duration: float,
-    more: Mapping[str, Model] | None = None,
-) -> list[Measurement]:
-    """Plain JAX first, then jaxkern in each precision, and `more`. Padding must be on the right."""
+def compare(model: Model, ids: np.ndarray, real: np.ndarray, duration: float) -> list[Measurement]:
+    """Plain JAX first, then jaxkern in each precision. Padding must be on the right."""
     batch = jnp.asarray(ids), jnp.asarray(real)
     with jax.default_matmul_precision("float32"):
         truth = in_dtype(model, jnp.float32)(*batch, implementation="xla")
@@ -58,7 +52,6 @@ def compare(
     halved = plain.cast(model)
     lengths = None if real.all() else jnp.asarray(real.sum(axis=-1), jnp.int32)
     variants = {"bfloat16": halved} | {r: models.quantize(model, r) for r in ("int8", "fp8")}
-    variants |= more or {}
     return [
         measured("plain JAX, bfloat16", jax.jit(plain.encode), halved, batch[0], lengths),
         *(measured(f"jaxkern, {name}", encode, each, *batch) for name, each in variants.items()),

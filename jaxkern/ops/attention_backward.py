@@ -70,7 +70,7 @@ class AttentionBackward(Backward):
             results | {"terms": terms},
             op.visible,
             problem.batch,
-            **attention_plan.backward_plan(problem, card)._asdict(),
+            **attention_plan.backward_plan(card)._asdict(),
         )
         gradients = {name: written[f"{name}_gradient"] for name in inputs}
         if packing := op.visible.packing:  # The kernel writes only the real rows.
