@@ -24,7 +24,8 @@ test: .venv/main/dev.stamp $(KERNELS)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(if $(KERNELS),--require-kernels) $(ARGS)
 
 # Without XLA's pool, a buffer ends where its allocation does. Padded rows are never written, and
-# the tests copy them to the host.
+# the tests copy them to the host. XLA's matmul tuner crashes under the sanitizer.
+sanitize: export XLA_FLAGS := --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false
 sanitize: .venv/main/dev.stamp $(KERNELS)
 	for tool in memcheck racecheck 'initcheck --check-api-memory-access no'; do \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \

@@ -80,13 +80,12 @@ def prepare(case: Draw, mode: str) -> Ready:
     jitted = jax.jit(op)
     if mode != "eager":
         op, baselines = jitted, list(map(jax.jit, baselines))
-    obvious, *others = baselines
-    jax.block_until_ready([f(*args) for f in (op, jitted, obvious)])
-    return Ready(args, op, [obvious, *(f for f in others if _runs(f, args))], jitted, is_kernel)
+    jax.block_until_ready([op(*args), jitted(*args)])
+    return Ready(args, op, [f for f in baselines if _runs(f, args)], jitted, is_kernel)
 
 
 def _runs(baseline: Callable[..., Any], args: Sequence[Any]) -> bool:
-    """cuDNN refuses some shapes, and under `vmap` a bias that the heads share."""
+    """cuDNN refuses some shapes and biases, and XLA some float16 attention."""
     try:
         jax.block_until_ready(baseline(*args))
     except (NotImplementedError, TypeError, ValueError, jax.errors.JaxRuntimeError) as error:
@@ -109,6 +108,9 @@ def timings(cases: Sequence[Draw], mode: str) -> Iterator[Timing]:
         with ThreadPoolExecutor() as pool:
             ready = list(pool.map(prepare, some, itertools.repeat(mode)))
         for case, (args, ours, baselines, jitted, is_kernel) in zip(some, ready, strict=True):
+            if not baselines:
+                print(f"Plain JAX cannot run {case.name}", flush=True)
+                continue
             programs = [*baselines, *dict.fromkeys((ours, jitted))]
             times = dict(zip(programs, _microseconds(programs, args, mode), strict=True))
             theirs = min(times[f] for f in baselines)

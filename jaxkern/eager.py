@@ -16,6 +16,7 @@ from jax.extend.core import find_top_trace
 
 from jaxkern import checks
 from jaxkern.formats import Format
+from jaxkern.pytree import unchecked
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = find_top_trace(())
@@ -37,10 +38,20 @@ def _on_host(value: Any) -> Any:
     return _REFUSED if is_wide else copy
 
 
+@functools.lru_cache(maxsize=256)
+def _transferred(scale: float, default_device: Any) -> jax.Array:
+    return jax.device_put(np.float32(scale))
+
+
 def _format(fmt: Format) -> Any:
+    """A number stays on the device, since sending it to a GPU takes longer than the whole call."""
     fields = (fmt.scale, fmt.premultiply)
-    is_plain = all(x is None or isinstance(x, (float, np.floating, jax.Array)) for x in fields)
-    return fmt if is_plain else _REFUSED
+    if not all(x is None or isinstance(x, (float, np.floating, jax.Array)) for x in fields):
+        return _REFUSED
+    if not (isinstance(fmt.scale, (float, np.floating)) and jax.sharding.get_abstract_mesh().empty):
+        return fmt
+    scale = _transferred(fmt.scale, jax.default_device.value)
+    return fmt if scale.is_deleted() else unchecked(Format, **vars(fmt) | {"scale": scale})
 
 
 def _preparer(hint: Any, value: Any) -> Callable[[Any], Any] | None:

@@ -53,6 +53,27 @@ def test_a_new_scale_offset_or_length_is_not_traced_again(checked):
     assert not checked
 
 
+def test_a_static_scale_is_sent_to_the_device_once():
+    x, fmt = jnp.asarray(TABLE), jk.Format(INT8, scale=0.25)
+    jk.quantize(x, fmt).scale.delete()
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        q = jk.quantize(x, fmt)
+    assert_array_equal(q.qvalue, 4 * TABLE)
+
+
+def test_a_static_scale_follows_the_array_to_any_device():
+    fmt = jk.Format(INT8, scale=0.125)
+    mesh = jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[2:])
+    with jax.set_mesh(mesh):
+        assert_array_equal(
+            jk.quantize(jax.device_put(TABLE, jax.P("batch")), fmt).qvalue, 8 * TABLE
+        )
+    for device in jax.devices("cpu"):
+        q = jk.quantize(jax.device_put(TABLE, device), fmt)
+        assert q.scale.devices() == {device}
+        assert_array_equal(q.qvalue, 8 * TABLE)
+
+
 def test_an_option_that_equals_an_earlier_one_is_still_checked():
     jk.layer_norm(TABLE, TABLE[0], rms=True)
     with pytest.raises(TypeError, match="rms must be True or False"):

@@ -215,7 +215,9 @@ from tests.test_partitioning import *
 for axis_type in (AxisType.Auto, AxisType.Explicit):
     with jax.default_device("cpu"):
         inputs = training_inputs()
-    text = on_mesh(training_step, *inputs, axis_type, "cuda").lower().compile().as_text()
+    lowered = on_mesh(training_step, *inputs, axis_type, "cuda").lower()
+    # XLA would wait for the mock processes to do their share of the tuning.
+    text = lowered.compile({"xla_gpu_shard_autotuning": False}).as_text()
     assert "jaxkern_norm_backward" in text and not re.search(MOVES, text)
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=600)
