@@ -101,6 +101,46 @@ def shaped(dtype, *shape):
     return codes if dtype == BF16 else jax.eval_shape(lambda codes: jk.QArray(codes, 1), codes)
 
 
+def ones(*shape, dtype=BF16):
+    return jnp.ones(shape, dtype)
+
+
+def in_groups_of(size):
+    return jk.QArray(ones(4, 768, dtype=INT8), ones(4, 768 // size, dtype="float32"), None, size)
+
+
+# Each call has a size at which XLA is faster, and then one at which the kernel is.
+CHOICES = {
+    "odd norm": (lambda n, **kw: jk.layer_norm(ones(4096, n), ones(n), **kw), 1001, 1000),
+    "wide norm": (lambda n, **kw: jk.layer_norm(ones(n, 16384), ones(16384), **kw), 1, 4096),
+    "skip": (lambda n, **kw: jk.skip_layer_norm(*[ones(n, 1001)] * 2, ones(1001), **kw), 4, 4096),
+    "scales": (
+        lambda f, **kw: jk.layer_norm(ones(4, 33), ones(33), out_format=f, **kw),
+        BF16,
+        INT8,
+    ),
+    "lengths": (lambda n, **kw: jk.layer_norm(ones(4, 33), ones(33), lengths=n, **kw), None, 2),
+    "groups": (lambda n, **kw: jk.dequantize(in_groups_of(n), **kw), 3, 8),
+    "lookup": (lambda n, **kw: jk.embedding_lookup(ones(9, n), [1], **kw), 17, 1001),
+    "long mask": (lambda n, **kw: jk.pack_tokens(ones(2, n, dtype=bool), **kw), 4096, 512),
+    "many masks": (lambda n, **kw: jk.pack_tokens(ones(4096, n, dtype=bool), **kw), 256, 128),
+    "sort": (lambda n, **kw: jk.sort_tokens(ones(4096, n, dtype=int), 9, **kw), 2, 3),
+    "sample": (lambda n, **kw: jk.sample_tokens(jax.random.key(0), 4096, n, 1, **kw), 2, 3),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_slower_kernel_runs_only_if_asked_for(on_card, name):
+    on_card(dispatch.HOPPER)
+    f, slower, faster = CHOICES[name]
+
+    def chosen(size, implementation=None):
+        (step,) = jk.explain(lambda: f(size, implementation=implementation), platform="cuda")
+        return step.implementation
+
+    assert [chosen(slower), chosen(slower, "cuda"), chosen(faster)] == ["xla", "cuda", "cuda"]
+
+
 @pytest.mark.parametrize("batch", [1, 256])
 @pytest.mark.parametrize("dtypes", [(INT8, INT8), (FP8, FP8), (BF16, BF16), (BF16, jnp.int4)])
 def test_another_card_gets_no_kernel_of_hoppers(on_card, batch, dtypes):

@@ -45,6 +45,9 @@ class EmbeddingLookup(Op):
     def obstacle(self, card: Card) -> str | None:
         return rows.size_obstacle(table=self.table, **self.results())
 
+    def drawback(self, card: Card) -> str | None:
+        return rows.narrow_drawback(self.table.shape)
+
     def launch(self, card: Card) -> Outputs:
         operands = {"table": self.table, "ids": self.ids, "offset": self.offset}
         return custom_call(self.name, operands, self.results(), self.ids.shape)

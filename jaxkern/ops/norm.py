@@ -1,5 +1,6 @@
 """The residual add, with LayerNorm or RMSNorm."""
 
+import math
 from typing import Any, cast
 
 import jax
@@ -22,6 +23,7 @@ from jaxkern.qarray import Operand, QArray, assemble, group_length, has_one_scal
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
 
 _WARP_GROUPS = (8, 16, 32, 64, 128, 256)  # Rounding::group_lanes in ffi/common/row/writer.cuh
+_FEW_VALUES = 2**20  # Below this, the kernel's start is most of its time.
 
 
 @node
@@ -73,6 +75,17 @@ class SkipLayerNorm(Op):
         if not found and self.interleaved:
             found = rows.size_obstacle(x=Result(_row_shape(self.x.shape), self.formats["out"]))
         return found
+
+    def drawback(self, card: Card) -> str | None:
+        """The kernel always pays where it can skip rows, or XLA would need a pass for scales."""
+        if self.lengths is not None or any(fmt.measured for fmt in self.formats.values()):
+            return None
+        width, is_small = self.x.shape[-1], math.prod(self.x.shape) < _FEW_VALUES
+        if width % 8 and (is_small or self.skip is None):
+            return f"rows of {width} are no multiple of 8, so XLA is faster"
+        if width > 8192 and is_small:
+            return f"a few rows of {width} take three launches, so XLA is faster"
+        return None
 
     def launch(self, card: Card) -> Outputs:
         shape = _row_shape(self.x.shape) if self.interleaved else self.x.shape

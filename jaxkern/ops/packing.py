@@ -20,6 +20,7 @@ from jaxkern.results import INDICES, Result
 
 TILE_ROWS = 128  # kPackedTileRows in ffi/tokens/tokens.h, which has the next too.
 _MAX_LENGTH = 2**23
+_LONG = 2048
 
 
 def _shapes(mask: Shape) -> dict[str, Shape]:
@@ -117,6 +118,13 @@ class PackTokens(Op):
         if not found and shape[-1] > _MAX_LENGTH:
             found = f"a sequence has {shape[-1]} tokens, and the kernel takes up to 2**23"
         return found
+
+    def drawback(self, card: Card) -> str | None:
+        """Fused attention gains from the kernel's order, so short sequences always get it."""
+        batch, length = self.padding_mask.shape[-2:]
+        if length > _LONG or (length > TILE_ROWS and batch > _LONG):
+            return f"{batch} sequences of {length} leave much of the kernel's work to few warps"
+        return None
 
     def launch(self, card: Card) -> Outputs:
         mask = self.padding_mask

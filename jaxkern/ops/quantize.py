@@ -42,6 +42,12 @@ class _Convert(Op):
 class Dequantize(_Convert):
     name = "dequantize"
 
+    def drawback(self, card: Card) -> str | None:
+        size = cast(QArray, self.x).group_size
+        if size and size < min(8, self.x.shape[-1]):
+            return f"groups of {size} are shorter than the kernel's vectors, so XLA is faster"
+        return rows.narrow_drawback(self.x.shape)
+
     def launch(self, card: Card) -> Outputs:
         return custom_call(self.name, {"x": self.x}, self.results(), self.x.shape[:-1])
 
@@ -121,7 +127,7 @@ def quantize(
         fmt: A `Format`. A bare dtype stands for a measured, symmetric scale for each row.
         lengths: `x.shape[:-2]`: how many leading rows of each matrix are real. The others are
             skipped and hold arbitrary values.
-        implementation: "cuda", "xla", or None for the kernel wherever there is one.
+        implementation: "cuda", "xla", or None for whichever should be faster.
 
     >>> jk.quantize(jnp.ones((4, 64)), jnp.int8)
     QArray(int8[4, 64], scale=[4, 1])

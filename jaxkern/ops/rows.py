@@ -30,6 +30,13 @@ def size_obstacle(**matrices: Operand | Result | None) -> str | None:
     return None
 
 
+def narrow_drawback(shape: Shape) -> str | None:
+    """For kernels that only copy or dequantize. They spend most of such a row on its two ends."""
+    if shape[-1] % 8 and shape[-1] < 128:
+        return f"rows of {shape[-1]} are short and no multiple of 8, so XLA is faster"
+    return None
+
+
 def scratch(shape: Shape, span: int) -> dict[str, Result]:
     """What a kernel needs in order to reduce spans of a row that may be too long for a block.
 

@@ -1,5 +1,6 @@
 """Choosing the tokens that a layer sees."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern import checks
+from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
@@ -18,6 +20,12 @@ from jaxkern.pytree import node, static
 from jaxkern.results import INDICES, Result
 
 MAX_SORTED_TOKENS = 2**19  # kMaxSortedTokens in ffi/tokens/tokens.h
+
+
+def _pairs_drawback(shape: Shape) -> str | None:
+    if shape[-1] <= 2 and math.prod(shape[:-1]) > 1024:
+        return "XLA orders many pairs faster, since the kernel gives each row a block"
+    return None
 
 
 @node
@@ -38,6 +46,9 @@ class SortTokens(Op):
         if self.num_tokens > MAX_SORTED_TOKENS:
             return f"num_tokens is {self.num_tokens}, and the kernel counts up to 2**19"
         return rows.size_obstacle(indices=self.indices)
+
+    def drawback(self, card: Card) -> str | None:
+        return _pairs_drawback(self.indices.shape)
 
     def launch(self, card: Card) -> Outputs:
         operands, batch = {"indices": self.indices}, self.indices.shape[:-1]
@@ -63,6 +74,9 @@ class SampleTokens(Op):
 
     def obstacle(self, card: Card) -> str | None:
         return rows.size_obstacle(tickets=self.tickets)
+
+    def drawback(self, card: Card) -> str | None:
+        return _pairs_drawback(self.tickets.shape)
 
     def launch(self, card: Card) -> Outputs:
         batch = self.tickets.shape[:-1]
