@@ -38,7 +38,7 @@ def _at_once(
     einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
     allowed = visible.allowed(places, keys)
-    poisoned = None
+    bad = None
     if allowed is not None and visible.separates_sequences:
         # A weight of 0 does not stop a NaN, forwards or backwards. So each one is taken out of the
         # products, and put back into the results of the queries that can see it.
@@ -46,7 +46,7 @@ def _at_once(
         key, bad_key = _finite(key)
         value, bad_value = _finite(value)
         bad = bad_query[..., :, None] | jnp.repeat(bad_key | bad_value, group, -2)[..., None, :]
-        poisoned = (bad & allowed).any(axis=-1, keepdims=True)
+        bad &= allowed
 
     query = query.reshape(*batch, queries, *groups, head_dim)
     scores = einsum(f"...q{h}d,...khd->...{h}qk", query, key)
@@ -56,9 +56,11 @@ def _at_once(
     if allowed is not None:
         scores = jnp.where(allowed, scores, -jnp.inf)
 
+    # The maximum also finds those queries. XLA can take minutes to compile `bad.any` for a GPU.
+    marked = scores if bad is None else jnp.where(bad, jnp.inf, scores)
+    largest = jax.lax.stop_gradient(marked).max(axis=-1, keepdims=True, initial=-jnp.inf)
     # For a query that sees no key, these two floors give weights of 0. Any other's total is at
     # least 1. With a `where` in their place, a CPU would take up to three times as long.
-    largest = jax.lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=-jnp.inf)
     largest = jnp.maximum(largest, jnp.finfo(jnp.float32).min)
     weights = jnp.exp(scores - largest)
     total = weights.sum(axis=-1, keepdims=True)
@@ -69,8 +71,8 @@ def _at_once(
     if allowed is not None:  # A weight of 0 would not stop a NaN.
         out = jnp.where(total == 0, 0, out)
     logsumexp = largest + jnp.log(jax.lax.stop_gradient(total))
-    if poisoned is not None:
-        out, logsumexp = (jnp.where(poisoned, jnp.nan, x) for x in (out, logsumexp))
+    if bad is not None:
+        out, logsumexp = (jnp.where(largest == jnp.inf, jnp.nan, x) for x in (out, logsumexp))
     return {
         "out": out.swapaxes(-2, -3),
         "logsumexp": logsumexp[..., 0].swapaxes(-1, -2),
