@@ -32,7 +32,7 @@ def speeds(row: dict[str, float]) -> list[float]:
 
 
 def _digits(time: float | None) -> str:
-    return "" if time is None else f"{time:,.{2 if time < 1 else 1 if time < 1000 else 0}f}"
+    return "" if time is None else f"{time:,.{2 if time < 10 else 1 if time < 1000 else 0}f}"
 
 
 def tabulate(group: Group) -> tuple[list[str], list[list[str]]]:
