@@ -13,8 +13,9 @@ import numpy as np
 
 from jaxkern import codec
 from jaxkern.dispatch import Card
+from jaxkern.op import Arrays, Op, Outputs
 from jaxkern.ops import rows
-from jaxkern.primitive import Arrays, Op, Outputs, unforced
+from jaxkern.primitive import unforced
 from jaxkern.pytree import node, static
 from jaxkern.results import Result, ResultFormat
 

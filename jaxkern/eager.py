@@ -16,7 +16,7 @@ from jax.extend.core import find_top_trace
 
 from jaxkern import checks
 from jaxkern.formats import Format
-from jaxkern.pytree import unchecked
+from jaxkern.pytree import unchecked_replace
 
 with jax.core.eval_context():
     _NO_TRANSFORMATION = find_top_trace(())
@@ -51,7 +51,7 @@ def _format(fmt: Format) -> Any:
     if not (isinstance(fmt.scale, (float, np.floating)) and jax.sharding.get_abstract_mesh().empty):
         return fmt
     scale = _transferred(fmt.scale, jax.default_device.value)
-    return fmt if scale.is_deleted() else unchecked(Format, **vars(fmt) | {"scale": scale})
+    return fmt if scale.is_deleted() else unchecked_replace(fmt, scale=scale)
 
 
 def _preparer(hint: Any, value: Any) -> Callable[[Any], Any] | None:

@@ -1,9 +1,9 @@
-"""Turns the description of an op into a JAX primitive with all of its rules."""
+"""Turns an `Op` into a JAX primitive with all of its rules."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,109 +11,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxkern import checks, dispatch, partitioning
+from jaxkern import dispatch, partitioning
 from jaxkern.meshes import copies, resharded, sharded_as, without_reduced
-from jaxkern.qarray import Operand, QArray
-from jaxkern.results import Result
+from jaxkern.qarray import QArray
 
-Outputs = dict[str, Operand]
-Arrays = dict[str, jax.Array]
-Differentiated = tuple[Outputs, Outputs]  # Results, and their tangents.
-
-
-class Op:
-    """One call of an op. A subclass is a pytree `node` whose fields are the checked arguments.
-
-    The shape rule and `obstacle` see abstract values in place of the arrays.
-    """
-
-    name: ClassVar[str]
-    # The fields whose leading dimensions are the batch. Without any, `vmap` maps the reference.
-    batched: ClassVar[tuple[str, ...]]
-    # The names of the leaves in them that may have size 1 in a batch dimension.
-    broadcasting: ClassVar[tuple[str, ...]] = ("scale", "offset")
-    keeps_columns: ClassVar[bool] = True  # If not, the last axis of a result is never sharded.
-    is_fused: ClassVar[bool] = False  # Whether `split` takes the place of `reference`.
-    primitive: ClassVar[Primitive]
-
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            cls.primitive = _define(cls.name)
-
-    def lead(self) -> Any:
-        """The array that the results are sharded like."""
-        return jax.tree.leaves(getattr(self, self.batched[0]))[0]
-
-    def results(self) -> dict[str, Result]:
-        """The shape rule."""
-        raise NotImplementedError
-
-    def reference(self) -> dict[str, jax.Array]:
-        """The definition and the fallback: each result before it is rounded to its format.
-
-        A fused op has `split` instead.
-        """
-        raise NotImplementedError
-
-    def encoded(self, values: Arrays) -> Outputs:
-        """The results, from values such as those of `reference`."""
-        return {name: result.format.encode(values[name]) for name, result in self.results().items()}
-
-    def obstacle(self, card: dispatch.Card) -> str | None:
-        """Why no kernel can run this call on `card`, or None if one can."""
-        raise NotImplementedError
-
-    def drawback(self, card: dispatch.Card) -> str | None:
-        """Why its kernel runs only if "cuda" is asked for, or None if it is the default."""
-        return None
-
-    def launch(self, card: dispatch.Card) -> Outputs:
-        """Traces the custom calls."""
-        raise NotImplementedError
-
-    def split(self, implementation: str | None) -> Outputs:
-        """A fused op's results, from the ops that it joins.
-
-        They run in its place where only some have a kernel, where a `vmap` leaves the first of
-        them unmapped, and under differentiation, which needs what passes between them.
-        """
-        raise NotImplementedError
-
-    def differentiate(self, moving: Arrays, implementation: str | None) -> Differentiated | None:
-        """Forward mode. With None a fused op splits, and any other takes `tangents`.
-
-        Args:
-            moving: The tangents that are not known to be zero, by paths such as "visible.bias".
-        """
-        return None
-
-    def transpose(self, cotangents: Arrays, implementation: str | None) -> Outputs | None:
-        """The gradients of the arguments that the op is linear in, by their paths.
-
-        Those arguments are abstract, and cotangents that are known to be zero are left out. With
-        None, the reference is transposed.
-        """
-        raise NotImplementedError(f"{self.name} has no transpose; use jax.vjp")
-
-    def tangents(self, moving: Arrays) -> Arrays:
-        """Those of the results, from the reference."""
-        leaves, call = self._flattened(None)
-        places = {".".join(path): i for i, path in enumerate(_paths(self))}
-        by_place = {places[n]: x.astype(leaves[places[n]].dtype) for n, x in moving.items()}
-        return self._outputs(jvp_at(call.on_any_mesh, leaves, by_place)[1])
-
-    def bind(self, implementation: str | None) -> Outputs:
-        checks.one_of("implementation", implementation, dispatch.IMPLEMENTATIONS)
-        leaves, call = self._flattened(implementation)
-        return self._outputs(self.primitive.bind(*_vary_together(leaves), call=call))
-
-    def _flattened(self, implementation: str | None) -> tuple[list[Any], "Call"]:
-        leaves, tree = jax.tree.flatten(self)
-        precision = jax.default_matmul_precision.value
-        return leaves, Call(tree, implementation, precision, dispatch.planned())
-
-    def _outputs(self, leaves: Sequence[Any]) -> Any:
-        return jax.tree.unflatten(jax.tree.structure(_abstract_results(self)), leaves)
+if TYPE_CHECKING:
+    from jaxkern.op import Op
 
 
 def unforced(implementation: str | None) -> str | None:
@@ -130,7 +33,7 @@ class Call(NamedTuple):
     precision: str | None
     planned: dispatch.Capability | None
 
-    def op(self, leaves: Sequence[Any]) -> Op:
+    def op(self, leaves: Sequence[Any]) -> "Op":
         return self.tree.unflatten(leaves)
 
     @contextlib.contextmanager
@@ -138,7 +41,7 @@ class Call(NamedTuple):
         with jax.default_matmul_precision(self.precision), dispatch.plan_for(self.planned):
             yield
 
-    def why_fallback(self, op: Op, platform: str) -> str | None:
+    def why_fallback(self, op: "Op", platform: str) -> str | None:
         with self.settings():
             return dispatch.why_fallback(op, self.implementation, platform)
 
@@ -164,7 +67,7 @@ class Call(NamedTuple):
         return f"Call(implementation={self.implementation!r})"
 
 
-def _define(name: str) -> Primitive:
+def define(name: str) -> Primitive:
     primitive = Primitive(f"jaxkern_{name}")
     primitive.multiple_results = True
     compiled = jax.jit(
@@ -185,7 +88,7 @@ def _define(name: str) -> Primitive:
     return primitive
 
 
-def _vary_together(leaves: list[jax.Array]) -> list[jax.Array]:
+def vary_together(leaves: list[jax.Array]) -> list[jax.Array]:
     """Inside `shard_map`, casts all operands to the same varying axes."""
     varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
     union = frozenset().union(*varying)
@@ -195,7 +98,7 @@ def _vary_together(leaves: list[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def _abstract_results(op: Op) -> dict[str, Any]:
+def abstract_results(op: "Op") -> dict[str, Any]:
     return {name: result.abstract() for name, result in op.results().items()}
 
 
@@ -212,7 +115,7 @@ def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
             shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
         )
 
-    return [like_lead(result) for result in jax.tree.leaves(_abstract_results(op))]
+    return [like_lead(result) for result in jax.tree.leaves(abstract_results(op))]
 
 
 def _lower(for_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
@@ -232,7 +135,7 @@ def _lower(for_cuda: bool, context: Any, *operands: Any, call: Call) -> Any:
         return rule(context.replace(avals_in=plain), *operands)
 
 
-def _paths(op: Op) -> list[list[str]]:
+def leaf_paths(op: "Op") -> list[list[str]]:
     """For each leaf, the names that lead to it."""
     paths = (path for path, _ in jax.tree.leaves_with_path(op))
     return [jax.tree_util.keystr(path, simple=True, separator=".").split(".") for path in paths]
@@ -249,7 +152,7 @@ def _batch(
         return outputs, [None] * len(outputs)
 
     op = call.op(leaves)
-    paths = _paths(op)
+    paths = leaf_paths(op)
     mapped = {path[0] for path, dim in zip(paths, dims, strict=True) if dim is not None}
     if not op.batched or (op.is_fused and op.batched[0] not in mapped):
         outputs = jax.vmap(call.split if op.is_fused else call.on_any_mesh, tuple(dims))(*leaves)
@@ -302,7 +205,7 @@ def _jvp(
     primitive: Primitive, leaves: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[jax.Array], list[Any]]:
     op = call.op(leaves)
-    paths = _paths(op)
+    paths = leaf_paths(op)
     parts = jax.tree.leaves(op, is_leaf=lambda part: isinstance(part, QArray))
     constant = [isinstance(part, QArray) for part in parts for _ in jax.tree.leaves(part)]
     moving = {i: tangent for i, tangent in moving_tangents(tangents).items() if not constant[i]}
@@ -326,7 +229,7 @@ def _jvp(
 
 def _transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list[Any]:
     op = call.op([leaf.aval if ad.is_undefined_primal(leaf) else leaf for leaf in leaves])
-    given = {n: x for n, x in op._outputs(cotangents).items() if not isinstance(x, ad.Zero)}
+    given = {n: x for n, x in op.by_name(cotangents).items() if not isinstance(x, ad.Zero)}
     if not given:
         return [None] * len(leaves)
     with call.settings():
@@ -337,6 +240,6 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list[Any]
         _, pull_back = jax.vjp(lambda floats: call.on_any_mesh(*replaced(leaves, floats)), zeros)
         (gradients,) = pull_back(list(map(ad.instantiate_zeros, cotangents)))
     else:
-        paths = _paths(op)
+        paths = leaf_paths(op)
         gradients = {i: resharded(named[".".join(paths[i])], linear[i].sharding) for i in linear}
     return [gradients.get(i) for i in range(len(leaves))]

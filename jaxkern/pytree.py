@@ -19,6 +19,10 @@ def unchecked[T](cls: type[T], **fields: Any) -> T:
     return instance
 
 
+def unchecked_replace[T](tree: T, **changes: Any) -> T:
+    return unchecked(type(tree), **vars(tree) | changes)
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def node[T](cls: type[T]) -> type[T]:
     """Makes `cls` a frozen dataclass and a pytree.

@@ -9,7 +9,7 @@ import numpy as np
 from jaxkern import checks, codec
 from jaxkern.checks import Shape
 from jaxkern.formats import Format
-from jaxkern.pytree import node, static, unchecked
+from jaxkern.pytree import node, static, unchecked_replace
 from jaxkern.qarray import Operand, QArray, assemble, group_shape
 
 
@@ -84,5 +84,4 @@ def result_format(name: str, value: Any, shape: Shape, default: np.dtype) -> Res
         groups = group_shape(shape, value.group_size)
         checks.broadcasts(f"{name}.scale", scale.shape, groups, "[..., groups]")
     premultiply = checks.vector(f"{name}.premultiply", value.premultiply, shape[-1])
-    fields = vars(value) | {"scale": scale, "premultiply": premultiply}
-    return ResultFormat(value.dtype, unchecked(Format, **fields))
+    return ResultFormat(value.dtype, unchecked_replace(value, scale=scale, premultiply=premultiply))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxkern import checks, codec
 from jaxkern.formats import Format
-from jaxkern.pytree import unchecked
+from jaxkern.pytree import unchecked_replace
 
 _CANDIDATES = 32  # In an octave, after which float8's grid repeats.
 
@@ -30,4 +30,4 @@ def best_format(weight: jax.Array, importance: jax.Array) -> Format:
         return (jnp.square((rounded - codes) * factor) * importance[None]).sum(axis=-1)
 
     best = factor_of(jax.lax.map(error, jnp.arange(_CANDIDATES)).argmin(axis=0))
-    return unchecked(Format, **vars(measured) | {"scale": least * best[:, None]})
+    return unchecked_replace(measured, scale=least * best[:, None])

@@ -8,8 +8,8 @@ import jax
 from jaxkern import checks, codec
 from jaxkern.backward import Backward
 from jaxkern.dispatch import Card
+from jaxkern.op import Arrays, Op, Outputs
 from jaxkern.ops import row_gradient, rows
-from jaxkern.primitive import Arrays, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.results import Result, ResultFormat
 

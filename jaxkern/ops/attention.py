@@ -9,12 +9,12 @@ from jax.typing import ArrayLike
 from jaxkern import checks, codec
 from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
+from jaxkern.op import Outputs
 from jaxkern.ops import rows
 from jaxkern.ops.attention_core import AttentionOnHeads, softmax_scale
 from jaxkern.ops.attention_plan import Problem
 from jaxkern.ops.quantize import as_floats
 from jaxkern.ops.visibility import visibility
-from jaxkern.primitive import Outputs
 from jaxkern.pytree import node
 from jaxkern.qarray import Operand, QArray, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxkern import checks
 from jaxkern.backward import Backward
 from jaxkern.dispatch import Card
+from jaxkern.op import Outputs
 from jaxkern.ops import attention_plan, rows
-from jaxkern.primitive import Outputs
 from jaxkern.pytree import node
 from jaxkern.qarray import QArray
 from jaxkern.results import Result, ResultFormat

@@ -12,13 +12,13 @@ from jaxkern import checks
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
+from jaxkern.op import Arrays, Differentiated, Op, Outputs
 from jaxkern.ops import attention_plan, attention_reference, rows
 from jaxkern.ops.attention_backward import AttentionBackward, has_backward_kernel
 from jaxkern.ops.attention_plan import Problem
 from jaxkern.ops.quantize import finish_format, tile_format
 from jaxkern.ops.tiling import row_padding
 from jaxkern.ops.visibility import Visibility
-from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, assemble
 from jaxkern.results import INDICES, Result, ResultFormat

@@ -12,9 +12,9 @@ from jaxkern import checks, codec
 from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
+from jaxkern.op import Arrays, Differentiated, Op, Outputs
 from jaxkern.ops import rows
 from jaxkern.ops.sum_rows import SumRows, table_rows
-from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node
 from jaxkern.qarray import Operand, QArray, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype

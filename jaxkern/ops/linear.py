@@ -13,26 +13,17 @@ from jaxkern import checks, codec
 from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
+from jaxkern.op import Arrays, Differentiated, Op, Outputs
 from jaxkern.ops import rows, tiling, weight_only
 from jaxkern.ops.activation import ACTIVATIONS, Activate, ActivationBackward
+from jaxkern.ops.linear_reference import EXACT_INT8_DEPTH, MatmulSum, exact_product
 from jaxkern.ops.quantize import finish_format, tile_format
-from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
 
-_EXACT_INT8_DEPTH = 2**17 - 1  # The most products of 128 * 128 that int32 can add up.
 _FEWEST_TO_EXPAND = 128  # With fewer rows, a 16-bit copy of the weight costs more than it saves.
 _BEFORE_MEASURING = checks.BF16  # What the kernel writes when the quantizer has to follow it.
-
-
-def _factored(x: Operand) -> tuple[jax.Array, jax.Array | None]:
-    """Values, and the scale of each row if it can be applied after the product."""
-    if not isinstance(x, QArray):
-        return x, None
-    if x.offset is None and x.scale.shape[-1] == 1:
-        return codec.codes_of(x), x.scale
-    return codec.decode(x), None
 
 
 def grid_obstacle(q: QArray) -> str | None:
@@ -42,36 +33,6 @@ def grid_obstacle(q: QArray) -> str | None:
     if q.offset is not None:
         return "is asymmetric"
     return f"has groups of {q.group_size}" if q.scale.shape[-1] > 1 else None
-
-
-def _product(x: Operand, weight: Operand) -> jax.Array:
-    """`x @ weight.T` in float32, with no rounding of the operands."""
-    (left, row_scale), (right, column_scale) = _factored(x), _factored(weight)
-    floats = {values.dtype for values in (left, right) if values.dtype in checks.FLOATS}
-    if left.dtype == right.dtype == checks.INT8 and x.shape[-1] <= _EXACT_INT8_DEPTH:
-        dtype, accumulator = checks.INT8, jnp.dtype(jnp.int32)
-        # On a GPU, XLA's int8 matmul gives wrong sums for an odd depth (JAX 0.11.2).
-        if extra := tiling.row_padding(x.shape[-1], dtype):
-            padded = jax.tree.map(lambda codes: rows.pad_last(codes, extra), (left, right))
-            left, right = jax.lax.optimization_barrier(padded)
-    elif len(floats) == 2:
-        dtype = accumulator = checks.F32
-    else:  # Every code is exact in every float dtype.
-        dtype, accumulator = next(iter(floats), checks.BF16), checks.F32
-
-    def multiply(dtype: np.dtype) -> jax.Array:
-        operands = left.astype(dtype), right.astype(dtype)
-        return jnp.einsum("...k,nk->...n", *operands, preferred_element_type=accumulator)
-
-    if floats or dtype != checks.BF16:
-        product = multiply(dtype).astype(jnp.float32)
-    else:  # On a CPU, codes take about 1.6 times as long in bfloat16.
-        product = jax.lax.platform_dependent(
-            cpu=lambda: multiply(checks.F32), default=lambda: multiply(dtype)
-        )
-    if row_scale is not None:
-        product *= row_scale
-    return product if column_scale is None else product * column_scale[:, 0]
 
 
 @node
@@ -94,7 +55,7 @@ class Linear(Op):
         return {name: Result(shape, fmt) for name, fmt in formats.items() if fmt}
 
     def reference(self) -> Arrays:
-        product = _product(rows.without_padding(self.x, self.lengths), self.weight)
+        product = exact_product(rows.without_padding(self.x, self.lengths), self.weight)
         if self.bias is not None:
             product += codec.decode(self.bias)
         return self._activated(product)
@@ -121,7 +82,7 @@ class Linear(Op):
 
     def _tangent(self, moving: Arrays, dtype: np.dtype, skip: Operand | None = None) -> jax.Array:
         """That of `x @ weight.T + bias + skip`."""
-        terms = _Sum(self.x, self.weight, self.bias, skip, self.lengths, ResultFormat(dtype))
+        terms = MatmulSum(self.x, self.weight, self.bias, skip, self.lengths, ResultFormat(dtype))
         return terms.tangents(moving)["out"]
 
     def before_bias(self, moving: Arrays, dtype: np.dtype, skip: Operand | None = None) -> Arrays:
@@ -156,7 +117,7 @@ class Linear(Op):
         depth = self.weight.shape[1]
         if max(depth * self.x.dtype.itemsize, 4 * self.weight.shape[0]) > rows.MAX_EXTENT:
             return "a row of x or of the result may exceed 2**30 bytes, which no kernel takes"
-        if self.x.dtype == checks.INT8 and depth > _EXACT_INT8_DEPTH:
+        if self.x.dtype == checks.INT8 and depth > EXACT_INT8_DEPTH:
             return f"{depth} int8 products could overflow the kernel's int32 sums"
         return None
 
@@ -239,39 +200,6 @@ class Linear(Op):
     def _is_all_bfloat16(self) -> bool:
         results = (result.format.dtype for result in self.results().values())
         return {self.x.dtype, *results} == {checks.BF16}
-
-
-@node
-class _Sum(Op):
-    """What a matmul's tangents come from.
-
-    With a 16-bit result they are products of 16-bit floats, and so are the gradients. Those of the
-    reference's float32 product would take twice as long.
-    """
-
-    x: Operand
-    weight: Operand
-    bias: jax.Array | None
-    skip: Operand | None
-    lengths: jax.Array | None
-    out: ResultFormat
-
-    batched = ("x",)
-
-    def results(self) -> dict[str, Result]:
-        return {"out": Result((*self.x.shape[:-1], self.weight.shape[0]), self.out)}
-
-    def reference(self) -> Arrays:
-        x, weight = rows.without_padding(self.x, self.lengths), self.weight
-        if isinstance(weight, QArray) and x.dtype == self.out.dtype == checks.BF16:
-            weight = codec.decode(weight).astype(checks.BF16)
-        if x.dtype == weight.dtype == self.out.dtype:
-            total = codec.decode(jnp.einsum("...k,nk->...n", x, weight))
-        else:
-            total = _product(x, weight)
-        for term in (self.bias, self.skip):
-            total = total if term is None else total + codec.decode(term)
-        return {"out": cast(jax.Array, rows.without_padding(total, self.lengths))}
 
 
 def implementation_for(dtype: Any, implementation: str | None) -> str | None:

@@ -11,11 +11,11 @@ from jaxkern import checks
 from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
+from jaxkern.op import Arrays, Differentiated, Op, Outputs
 from jaxkern.ops import rows, tiling
 from jaxkern.ops.linear import Linear, checked_linear, grid_obstacle
 from jaxkern.ops.norm import SkipLayerNorm, checked_norm, out_and_residual
 from jaxkern.ops.norm_backward import NormBackward
-from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, group_length, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype

@@ -11,6 +11,7 @@ from jaxkern import checks, codec
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
+from jaxkern.op import Outputs
 from jaxkern.ops import attention_plan, rows, tiling
 from jaxkern.ops.attention_core import AttentionOnHeads, AttentionOp, softmax_scale
 from jaxkern.ops.attention_plan import Problem
@@ -18,7 +19,6 @@ from jaxkern.ops.linear import Linear, implementation_for
 from jaxkern.ops.packing import Packing, checked_packing
 from jaxkern.ops.quantize import tile_format
 from jaxkern.ops.visibility import require_all_dimensions, visibility
-from jaxkern.primitive import Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, has_one_scale, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format

@@ -14,10 +14,10 @@ from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.formats import Format
+from jaxkern.op import Arrays, Differentiated, Op, Outputs
 from jaxkern.ops import rows
 from jaxkern.ops.norm_backward import NormBackward
 from jaxkern.ops.quantize import finish_format
-from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, assemble, group_length, has_one_scale, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format

@@ -5,9 +5,9 @@ from typing import Any
 from jaxkern import checks, codec
 from jaxkern.backward import Backward
 from jaxkern.dispatch import Card
+from jaxkern.op import Outputs
 from jaxkern.ops import row_gradient
 from jaxkern.ops.quantize import as_floats
-from jaxkern.primitive import Outputs
 from jaxkern.pytree import node
 
 # From ffi/norm/backward.cu: the columns that a warp holds, and the warps of a multiprocessor.

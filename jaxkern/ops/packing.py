@@ -12,9 +12,9 @@ from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
+from jaxkern.op import Op, Outputs
 from jaxkern.ops import rows
 from jaxkern.ops.tokens import GatherTokens
-from jaxkern.primitive import Op, Outputs
 from jaxkern.pytree import node
 from jaxkern.results import INDICES, Result
 

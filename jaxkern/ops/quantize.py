@@ -13,9 +13,9 @@ from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.formats import Format, as_format
+from jaxkern.op import Op, Outputs
 from jaxkern.ops import rows
-from jaxkern.primitive import Op, Outputs
-from jaxkern.pytree import node, unchecked
+from jaxkern.pytree import node, unchecked_replace
 from jaxkern.qarray import Operand, QArray, assemble, group_length, operand
 from jaxkern.results import Result, ResultFormat, result_format
 
@@ -169,7 +169,7 @@ def fake_quantize(
     checks.rank("x", x.shape, 1, "[..., width]")
     fmt = cast(Format, result_format("fmt", as_format("fmt", fmt), x.shape, x.dtype).quantized)
     values = x if fmt.premultiply is None else codec.decode(x) * codec.decode(fmt.premultiply)
-    plain = unchecked(Format, **vars(fmt) | {"premultiply": None})
+    plain = unchecked_replace(fmt, premultiply=None)
     return _straight_through(implementation, values, plain).astype(x.dtype)
 
 

@@ -10,8 +10,8 @@ from jaxkern import checks, codec, partitioning
 from jaxkern.checks import Shape
 from jaxkern.dispatch import Card
 from jaxkern.extension import custom_call
+from jaxkern.op import Arrays, Op, Outputs
 from jaxkern.ops import rows
-from jaxkern.primitive import Arrays, Op, Outputs
 from jaxkern.pytree import node, static
 from jaxkern.results import INDICES, Result, ResultFormat
 

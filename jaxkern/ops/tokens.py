@@ -14,9 +14,9 @@ from jaxkern.dispatch import Card
 from jaxkern.eager import jitted_when_eager
 from jaxkern.extension import custom_call
 from jaxkern.meshes import sharded_as
+from jaxkern.op import Arrays, Differentiated, Op, Outputs
 from jaxkern.ops import rows
 from jaxkern.ops.sum_rows import SumRows
-from jaxkern.primitive import Arrays, Differentiated, Op, Outputs
 from jaxkern.pytree import node
 from jaxkern.results import Result, ResultFormat
 
