@@ -62,8 +62,8 @@ def test_the_kernel_fills_its_tiles(gpu):
     assert jk.pack_tokens(real, implementation="cuda").tiles[0] * 128 < 1.15 * real.sum()
 
 
-def attend(x, weight, bias, real, *, heads=2, implementation, **options):
-    packing = jk.pack_tokens(real, implementation=implementation)
+def attend(x, weight, bias, real, *, heads=2, packer=None, implementation, **options):
+    packing = jk.pack_tokens(real, implementation=packer or implementation)
     out = jk.multihead_attention(
         jax.tree.map(packing.pack, x),
         weight,
@@ -105,6 +105,12 @@ def test_attention_against_float64(run_path, tokens, kind, heads, is_causal):
     inputs = *matmuls.operands(kind, tokens, 64, 384), masks(*tokens) | (tokens == (1, 1))
     got = run_path(attend, *inputs, heads=heads, is_causal=is_causal)
     assert relative_error(got, expected(*inputs, heads, is_causal)) < TOLERANCE
+
+
+@pytest.mark.parametrize("tokens", [(41, 100), (3, 2100)])
+def test_attention_takes_the_order_of_the_fallback(run_path, tokens):
+    inputs = *matmuls.operands("bf16", tokens, 64, 384), masks(*tokens)
+    assert relative_error(run_path(attend, *inputs, packer="xla"), expected(*inputs)) < TOLERANCE
 
 
 @pytest.mark.parametrize("precision", ["float32", "tensorfloat32"])
