@@ -7,6 +7,7 @@ from benchmarks import results
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 CHART = PAGE.with_name("speed.svg")
+_BLOCK = re.compile(r"^(<!-- (\w+) -->\n)((?:.+\n)*)", re.M)  # It ends at an empty line.
 
 
 def _markdown(group: results.Group) -> str:
@@ -20,11 +21,11 @@ def _markdown(group: results.Group) -> str:
 
 
 def with_tables(page: str, groups: dict[str, results.Group]) -> str:
-    """Each `<!-- group -->` is followed by that group's table, and `<!-- setting -->` by a line."""
+    """Replaces what follows `<!-- setting -->`, and each `<!-- name -->` of a saved group."""
     settings = sorted({f"{group['device']} with JAX {group['jax']}" for group in groups.values()})
     blocks = {name: _markdown(group) for name, group in groups.items()}
     blocks["setting"] = f"The tables of speed are from one {', or one '.join(settings)}.\n"
-    return re.sub(r"^(<!-- (\w+) -->\n)(?:.+\n)*", lambda m: m[1] + blocks[m[2]], page, flags=re.M)
+    return _BLOCK.sub(lambda found: found[1] + blocks.get(found[2], found[3]), page)
 
 
 def main() -> None:

@@ -48,8 +48,10 @@ def _format(fmt: Format) -> Any:
     fields = (fmt.scale, fmt.premultiply)
     if not all(x is None or isinstance(x, (float, np.floating, jax.Array)) for x in fields):
         return _REFUSED
-    if not (isinstance(fmt.scale, (float, np.floating)) and jax.sharding.get_abstract_mesh().empty):
+    if not isinstance(fmt.scale, (float, np.floating)):
         return fmt
+    if not jax.sharding.get_abstract_mesh().empty or jax.transfer_guard_device_to_device.value:
+        return fmt  # The call may run on other devices than the default one.
     scale = _transferred(fmt.scale, jax.default_device.value)
     return fmt if scale.is_deleted() else unchecked_replace(fmt, scale=scale)
 

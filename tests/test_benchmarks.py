@@ -23,7 +23,7 @@ GROUP = {
 def test_the_page_shows_every_group_as_it_was_saved():
     page, groups = publish.PAGE.read_text("utf-8"), results.load()
     assert publish.with_tables(page, groups) == page
-    assert all(f"<!-- {name} -->" in page for name in groups)
+    assert all(f"<!-- {name} -->" in page for name in (*groups, *command.WHOLE, *command.OPS))
 
 
 def test_speeds_are_against_the_fastest_peer_and_losses_are_bold():

@@ -71,6 +71,8 @@ def test_a_static_scale_follows_the_array_to_any_device():
     for device in jax.devices("cpu"):
         q = jk.quantize(jax.device_put(TABLE, device), fmt)
         assert q.scale.devices() == {device}
+        with jax.transfer_guard_device_to_device("disallow"):
+            jk.quantize(jax.device_put(TABLE, device), fmt)
         assert_array_equal(q.qvalue, 8 * TABLE)
 
 

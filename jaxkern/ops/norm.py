@@ -77,8 +77,9 @@ class SkipLayerNorm(Op):
         return found
 
     def drawback(self, card: Card) -> str | None:
-        """The kernel always pays where it can skip rows, or XLA would need a pass for scales."""
-        if self.lengths is not None or any(fmt.measured for fmt in self.formats.values()):
+        """The kernel always pays where it can skip rows, or XLA would need a further pass."""
+        is_measured = any(fmt.measured for fmt in self.formats.values())
+        if self.lengths is not None or is_measured or self.interleaved:
             return None
         width, is_small = self.x.shape[-1], math.prod(self.x.shape) < _FEW_VALUES
         if width % 8 and (is_small or self.skip is None):
