@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxkern as jk
 from benchmarks import linear, obvious
-from benchmarks.harness import Case, normal
+from benchmarks.harness import Case, normal, shape_name
 from jaxkern.checks import Shape
 
 
@@ -23,7 +23,7 @@ def attention(
 ) -> Case:
     """A boolean `bias` is a mask, and `keys` is the shape of K and V."""
     args = (normal(0, *shape), *(normal(seed, *keys or shape) for seed in (1, 2)), *bias)
-    name = f"{'x'.join(map(str, shape))}{note}"
+    name = f"{shape_name(*shape)}{note}"
     xla, cudnn = (partial(obvious.attention, fast, **options) for fast in (False, True))
     return Case(name, partial(with_bias_or_mask, **options), args, xla, rival=cudnn)
 
@@ -55,7 +55,7 @@ def _float32(shape: Shape, precision: str) -> Case:
             return f(*args, **options)
 
     args = tuple(jax.random.normal(jax.random.key(seed), shape) for seed in range(3))
-    name = f"{'x'.join(map(str, shape))}, {precision}"
+    name = f"{shape_name(*shape)}, {precision}"
     ours, plain = (partial(at_precision, m.dot_product_attention) for m in (jk, jax.nn))
     return Case(name, ours, args, plain)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import jaxkern as jk
 from benchmarks import obvious
 from benchmarks.attention import with_bias_or_mask
+from benchmarks.harness import shape_name
 from benchmarks.tokens import shuffled
 from jaxkern.checks import BF16, F16, F32, FP8, INT4, INT8
 
@@ -46,10 +47,6 @@ def _normal(fmt: Any, *shape: int, is_batched: bool = False, deviation: float = 
         return jk.quantize(x, fmt) if isinstance(fmt, jk.Format) else x.astype(fmt)
 
     return Input(make, is_batched)
-
-
-def _x(*sizes: int) -> str:
-    return "x".join(map(str, sizes))
 
 
 class Drawer(random.Random):
@@ -88,7 +85,7 @@ class Drawer(random.Random):
     def rows(self, fmt: Any) -> tuple[Input, tuple[int, ...], str]:
         width = self.width()
         shape = (*self.tokens(width), width)
-        return _normal(fmt, *shape, is_batched=True), shape, f"{_named(fmt)} {_x(*shape)}"
+        return _normal(fmt, *shape, is_batched=True), shape, f"{_named(fmt)} {shape_name(*shape)}"
 
     def quantize(self, op: str = "quantize") -> Draw:
         (x, _, name), fmt = self.rows(self.floats), self.format()
@@ -123,7 +120,9 @@ class Drawer(random.Random):
         shape, rows = self.tokens(width), self.size(self.most_tokens * 768 / width, 2)
         ids = Input(lambda key: jax.random.randint(key, shape, 0, rows), True)
         ours, theirs = (partial(m.embedding_lookup, dtype=self.floats) for m in (jk, obvious))
-        name = f"{_x(*shape)} ids in {_named(fmt)} {_x(rows, width)} to {self.floats}"
+        name = (
+            f"{shape_name(*shape)} ids in {_named(fmt)} {shape_name(rows, width)} to {self.floats}"
+        )
         return Draw(name, ours, [_normal(fmt, rows, width), ids], [theirs])
 
     def product(self, depth: int, columns: int, *tokens: int) -> tuple[list[Input], list[Any], str]:
@@ -137,7 +136,11 @@ class Drawer(random.Random):
             _normal(self.floats, columns),
         ]
         ways = [obvious.product, obvious.product_of_codes][: 1 + (x != self.floats)]
-        return inputs, ways, f"{_named(x)} {_x(*tokens, depth)} by {_named(weight)} {columns}"
+        return (
+            inputs,
+            ways,
+            f"{_named(x)} {shape_name(*tokens, depth)} by {_named(weight)} {columns}",
+        )
 
     def linear(self) -> Draw:
         inputs, ways, name = self.product(self.width(), self.width())
@@ -182,12 +185,14 @@ class Drawer(random.Random):
         kept = self.choice(((0, 3), (0, 3), (1, 2, 3), (0, 2, 3), (2, 3)))
         shape = [size if axis in kept else 1 for axis, size in enumerate(scores)]
         if self.random() < 0.5:
-            return [_normal(self.floats, *shape, is_batched=0 in kept)], f", bias {_x(*shape)}"
+            return [
+                _normal(self.floats, *shape, is_batched=0 in kept)
+            ], f", bias {shape_name(*shape)}"
 
         def mask(key: jax.Array) -> jax.Array:
             return jax.random.bernoulli(key, 0.7, shape).at[..., 0].set(True)
 
-        return [Input(mask, 0 in kept)], f", mask {_x(*shape)}"
+        return [Input(mask, 0 in kept)], f", mask {shape_name(*shape)}"
 
     def attentions(self) -> list[bool]:
         """The values of `fast` that there are. cuDNN takes no float32."""
@@ -201,7 +206,7 @@ class Drawer(random.Random):
         shapes = [(batch, queries, heads, head_dim), *[(batch, keys, key_heads, head_dim)] * 2]
         bias, note = self.bias(batch, heads, queries, keys)
         return Draw(
-            f"{self.floats} {_x(*shapes[0])} on {_x(keys, key_heads)}{note}"
+            f"{self.floats} {shape_name(*shapes[0])} on {shape_name(keys, key_heads)}{note}"
             + ", causal" * is_causal,
             partial(with_bias_or_mask, is_causal=is_causal),
             [*(_normal(self.floats, *shape, is_batched=True) for shape in shapes), *bias],
@@ -235,7 +240,7 @@ class Drawer(random.Random):
         length = max(length, 2)  # With one token, XLA would only copy.
         keep = self.randint(2, length)
         indices = Input(lambda _: shuffled(batch, keep, length), True)
-        return indices, batch, length, keep, f"{keep} of {_x(batch, length)}"
+        return indices, batch, length, keep, f"{keep} of {shape_name(batch, length)}"
 
     def sort_tokens(self) -> Draw:
         indices, _, length, _, name = self.kept()
@@ -266,7 +271,9 @@ class Drawer(random.Random):
         def mask(key: jax.Array) -> jax.Array:
             return jnp.arange(length) <= jax.random.randint(key, (batch, 1), 0, length)
 
-        return Draw(_x(batch, length), jk.pack_tokens, [Input(mask, True)], [obvious.pack_tokens])
+        return Draw(
+            shape_name(batch, length), jk.pack_tokens, [Input(mask, True)], [obvious.pack_tokens]
+        )
 
 
 OPS = (

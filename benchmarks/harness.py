@@ -40,8 +40,12 @@ def normal(seed: int, *shape: int, deviation: float = 1.0) -> jax.Array:
     return _normal(seed, shape, deviation)
 
 
+def shape_name(*sizes: int) -> str:
+    return "x".join(map(str, sizes))
+
+
 def batch_name(real: np.ndarray) -> str:
-    return "x".join(map(str, real.shape)) + ("" if real.all() else f", {real.mean():.0%} real")
+    return shape_name(*real.shape) + ("" if real.all() else f", {real.mean():.0%} real")
 
 
 def compiled(f: Callable[..., Any], *args: Any) -> functools.partial[Any]:
@@ -63,6 +67,11 @@ def microseconds(f: Callable[..., Any], *args: Any) -> float:
     if times is None:  # XLA made the whole program a copy, which CUPTI does not count.
         return 1e6 * measure.wall_seconds(f, *args, duration=0.01)
     return 1e3 * statistics.median(times)
+
+
+def require_close(name: str, error: Any, most: float = MOST_ERROR) -> None:
+    if not float(error) < most:  # NaN fails too.
+        raise AssertionError(f"{name} is {float(error):.1%} off its reference")
 
 
 def _results(tree: Any) -> list[Any]:
@@ -106,8 +115,7 @@ def run(cases: Iterable[Case]) -> Times:
     times: Times = {}
     for case, future in ours:
         op, check = future.result()
-        if not (error := float(check(*case.args))) < MOST_ERROR:
-            raise AssertionError(f"{case.name} is {error:.1%} off its reference")
+        require_close(case.name, check(*case.args))
         if case.name not in times:
             times[case.name] = {"JAX": min(timed(each.result()) for each in theirs[case.name])}
         times[case.name][case.variant] = timed(op)

@@ -44,9 +44,8 @@ def _variants(model: jk.models.Model) -> dict[str, jk.models.Model]:
 
 def _check(name: str, got: Any, expected: jax.Array, real: np.ndarray) -> None:
     """Loose for quantized models, whose error on random weights grows with every layer."""
-    error = float(codec.relative_error(got, expected, real[..., None]))
-    if not error < (0.05 if name in ("bfloat16", "PyTorch") else 0.5):
-        raise AssertionError(f"{name} is {error:.1%} off plain JAX")
+    error = codec.relative_error(got, expected, real[..., None])
+    harness.require_close(name, error, 0.05 if name in ("bfloat16", "PyTorch") else 0.5)
 
 
 def _times(size: str) -> Iterator[tuple[str, dict[str, float]]]:

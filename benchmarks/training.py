@@ -57,8 +57,8 @@ def times() -> Times:
 
     def timed(programs: dict[str, Any]) -> dict[str, float]:
         ours, theirs = (programs[name].result()()[1][0].qkv.weight for name in ("jaxkern", "JAX"))
-        if not (error := float(codec.relative_error(ours, theirs))) < 0.05:
-            raise AssertionError(f"the first block's gradient is {error:.1%} off plain JAX's")
+        error = codec.relative_error(ours, theirs)
+        harness.require_close("the first block's gradient", error, 0.05)
         return {name: harness.milliseconds(each.result()) for name, each in programs.items()}
 
     return {case: timed(programs) for case, programs in cases.items()}

@@ -40,6 +40,7 @@ def _on_host(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _transferred(scale: float, default_device: Any) -> jax.Array:
+    """`default_device` is there for the cache."""
     return jax.device_put(np.float32(scale))
 
 

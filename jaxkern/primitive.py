@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def unforced(implementation: str | None) -> str | None:
-    """For derivatives, which are XLA's where they have no kernel even if "cuda" was asked for."""
+    """For a part of a call, such as a derivative, that may be XLA's even under "cuda"."""
     return None if implementation == "cuda" else implementation
 
 

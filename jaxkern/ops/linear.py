@@ -18,6 +18,7 @@ from jaxkern.ops import rows, tiling, weight_only
 from jaxkern.ops.activation import ACTIVATIONS, Activate, ActivationBackward
 from jaxkern.ops.linear_reference import EXACT_INT8_DEPTH, MatmulSum, exact_product
 from jaxkern.ops.quantize import finish_format, tile_format
+from jaxkern.primitive import unforced
 from jaxkern.pytree import node, static
 from jaxkern.qarray import Operand, QArray, operand
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
@@ -204,7 +205,7 @@ class Linear(Op):
 
 def implementation_for(dtype: Any, implementation: str | None) -> str | None:
     """For a matmul within a larger call. In float32 it is XLA's, even if "cuda" was asked for."""
-    return None if implementation == "cuda" and dtype == checks.F32 else implementation
+    return unforced(implementation) if dtype == checks.F32 else implementation
 
 
 def checked_linear(

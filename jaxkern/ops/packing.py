@@ -20,7 +20,9 @@ from jaxkern.results import INDICES, Result
 
 TILE_ROWS = 128  # kPackedTileRows in ffi/tokens/tokens.h, which has the next too.
 _MAX_LENGTH = 2**23
-_LONG = 2048
+
+# On an H100, the fallback is faster beyond either.
+_MANY_TOKENS, _MANY_SEQUENCES = 2048, 2048
 
 
 def _shapes(mask: Shape) -> dict[str, Shape]:
@@ -122,7 +124,7 @@ class PackTokens(Op):
     def drawback(self, card: Card) -> str | None:
         """Fused attention gains from the kernel's order, so short sequences always get it."""
         batch, length = self.padding_mask.shape[-2:]
-        if length > _LONG or (length > TILE_ROWS and batch > _LONG):
+        if length > _MANY_TOKENS or (length > TILE_ROWS and batch > _MANY_SEQUENCES):
             return f"{batch} sequences of {length} leave much of the kernel's work to few warps"
         return None
 
