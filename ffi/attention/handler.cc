@@ -216,8 +216,6 @@ void run_attention_backward(const Call& call) {
   const Buffer& terms = call.output("terms");
   terms.as<float>(int64_t{2} * args.batch * args.heads * args.padded_queries());
   args.terms = static_cast<float2*>(terms.aligned_data());
-  args.block_queries = call.attribute<int64_t>("block_queries");
-  args.block_keys = call.attribute<int64_t>("block_keys");
 
   using namespace backward;
   const auto kernel_for = [&]<DType T>(Tag<T>) {

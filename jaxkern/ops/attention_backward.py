@@ -10,7 +10,7 @@ from jaxkern import checks
 from jaxkern.backward import Backward
 from jaxkern.dispatch import Card
 from jaxkern.op import Outputs
-from jaxkern.ops import attention_plan, rows
+from jaxkern.ops import rows
 from jaxkern.pytree import node
 from jaxkern.qarray import QArray
 from jaxkern.results import Result, ResultFormat
@@ -70,7 +70,7 @@ class AttentionBackward(Backward):
             results | {"terms": terms},
             op.visible,
             problem.batch,
-            **attention_plan.backward_plan(card)._asdict(),
+            hopper=card.is_hopper,
         )
         gradients = {name: written[f"{name}_gradient"] for name in inputs}
         if packing := op.visible.packing:  # The kernel writes only the real rows.

@@ -93,19 +93,6 @@ def _key_parts(problem: Problem, slabs: int, room: int) -> int:
     return min(range(1, min(problem.keys // _PART_STEP, _MAX_KEY_PARTS) + 1), key=time, default=1)
 
 
-class BackwardPlan(NamedTuple):
-    """Attributes of ffi/attention/handler.cc."""
-
-    hopper: bool
-    block_queries: int
-    block_keys: int
-
-
-def backward_plan(card: Card) -> BackwardPlan:
-    """From 128 to 4,096 tokens, blocks of two slabs are up to 12% slower, and never faster."""
-    return BackwardPlan(card.is_hopper, _SLAB, _SLAB)
-
-
 def can_fuse(problem: Problem, projection: tiling.Problem, visible: Visibility) -> bool:
     """Whether one kernel can project and attend."""
     rows, columns = _FUSED_TILE

@@ -5,20 +5,13 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from jaxkern.ops import attention_plan
 from tests.conftest import runner
 from tests.oracles import ROUNDING, exact, normal, relative_error, stored
 
 
-@pytest.fixture(params=["xla", "portable", 64, 128])
-def run(request, monkeypatch):
-    """A number is that of the rows of a block on Hopper."""
-    if isinstance(request.param, str):
-        return runner(request, request.param)
-    request.getfixturevalue("hopper_plan")
-    plan = attention_plan.BackwardPlan(True, request.param, request.param)
-    monkeypatch.setattr(attention_plan, "backward_plan", lambda *_: plan)
-    return runner(request, "cuda")
+@pytest.fixture(params=["xla", "portable", "cuda"])
+def run(request):
+    return runner(request, request.param)
 
 
 def expected_gradients(query, key, value, cotangent, allowed, scale):

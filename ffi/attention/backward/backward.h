@@ -15,9 +15,7 @@ struct AttentionBackwardArgs : AttentionArgs {
   char* query_gradient;   // Each has the strides of its input.
   char* key_gradient;
   char* value_gradient;
-  float2* terms;      // Scratch memory: [batch, heads, padded_queries()].
-  int block_queries;  // What a block takes on Hopper: 64 or 128.
-  int block_keys;
+  float2* terms;  // Scratch memory: [batch, heads, padded_queries()].
 
   __host__ __device__ int padded_queries() const {
     return ceil_div(queries, kTermRows) * kTermRows;

@@ -14,15 +14,15 @@
 
 namespace jaxkern::backward {
 
-// `Math` has the products and the layout of a matrix in shared memory. A warp owns 16 rows, and
-// takes kStep rows of a tile at a time. kBlocks blocks share a multiprocessor's registers.
-template <class MathPolicy, int kWarps, int kTileRows, int kStepRows, int kBlocksEach>
+// `Math` has the products and the layout of a matrix in shared memory. Each of four warps owns 16
+// rows; on an H100, blocks of eight are up to 12% slower. kBlocks blocks share a multiprocessor's
+// registers.
+template <class MathPolicy, int kTileRows, int kBlocksEach>
 struct Shape {
   using Math = MathPolicy;
-  static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kOwn = 16 * kWarps;
+  static constexpr int kThreads = 128;
+  static constexpr int kOwn = 64;
   static constexpr int kTile = kTileRows;
-  static constexpr int kStep = kStepRows;
   static constexpr int kBlocks = kBlocksEach;
 
   struct Shared {
@@ -37,7 +37,7 @@ template <class Shape, bool kOwnsKeys>
 class Block {
   using Math = typename Shape::Math;
   using Sums = float[Math::kDim / 8][4];
-  using StepScores = Scores<Shape::kStep / 8>;
+  using TileScores = Scores<Shape::kTile / 8>;
   static constexpr DType T = Math::kDType;
   static constexpr int kChunks = Math::kDim / kVector;
 
@@ -81,27 +81,24 @@ class Block {
       goes_on = head <= last_head;
 
       const auto& tiles = shared_.tiles[slot];
-#pragma unroll
-      for (int step = 0; step < Shape::kTile; step += Shape::kStep) {
-        StepScores weights, pulls;
-        Math::start_scores(weights, shared_.own[0], tiles[0], step);
-        Math::start_scores(pulls, shared_.own[1], tiles[1], step);
-        if (step == 0 && goes_on) start_tile(slot ^ 1, head, other);
-        const auto terms = [&](int n, int i) {
-          return kOwnsKeys ? shared_.terms[slot][step + column(n, i)] : own_terms[i / 2];
-        };
-        const float unit = args_.scale * kLog2E;
-        Math::template wait<1>(weights);
-        each([&](int n, int i) { weights[n][i] = fmaf(weights[n][i], unit, terms(n, i).x); });
-        hide(weights, kOwnsKeys ? tile_head : head_, tile_first + step);
-        each([&](int n, int i) { weights[n][i] = opaque(fast_exp2(weights[n][i])); });
-        Math::template wait<0>(pulls);
-        each([&](int n, int i) { pulls[n][i] = weights[n][i] * (pulls[n][i] - terms(n, i).y); });
-        if constexpr (kOwnsKeys) {
-          Math::add(step, Term{sums, pulls, tiles[0]}, Term{value_sums, weights, tiles[1]});
-        } else {
-          Math::add(step, Term{sums, pulls, tiles[0]});
-        }
+      TileScores weights, pulls;
+      Math::start_scores(weights, shared_.own[0], tiles[0]);
+      Math::start_scores(pulls, shared_.own[1], tiles[1]);
+      if (goes_on) start_tile(slot ^ 1, head, other);
+      const auto terms = [&](int n, int i) {
+        return kOwnsKeys ? shared_.terms[slot][column(n, i)] : own_terms[i / 2];
+      };
+      const float unit = args_.scale * kLog2E;
+      Math::template wait<1>(weights);
+      each([&](int n, int i) { weights[n][i] = fmaf(weights[n][i], unit, terms(n, i).x); });
+      hide(weights, kOwnsKeys ? tile_head : head_, tile_first);
+      each([&](int n, int i) { weights[n][i] = opaque(fast_exp2(weights[n][i])); });
+      Math::template wait<0>(pulls);
+      each([&](int n, int i) { pulls[n][i] = weights[n][i] * (pulls[n][i] - terms(n, i).y); });
+      if constexpr (kOwnsKeys) {
+        Math::add(Term{sums, pulls, tiles[0]}, Term{value_sums, weights, tiles[1]});
+      } else {
+        Math::add(Term{sums, pulls, tiles[0]});
       }
     }
 
@@ -114,7 +111,7 @@ class Block {
   // sums += left * (rows of right)
   struct Term {
     Sums& sums;
-    const StepScores& left;
+    const TileScores& left;
     const typename Math::template Matrix<Shape::kTile>& right;
   };
 
@@ -127,7 +124,7 @@ class Block {
   template <class F>
   __device__ __forceinline__ static void each(F f) {
 #pragma unroll
-    for (int i = 0; i < Shape::kStep / 2; ++i) f(i / 4, i % 4);
+    for (int i = 0; i < Shape::kTile / 2; ++i) f(i / 4, i % 4);
   }
 
   __device__ int own_end() const { return kOwnsKeys ? keys_ : queries_; }
@@ -215,8 +212,8 @@ class Block {
   }
 
   // A padded query needs nothing here, since its shift is -inf.
-  __device__ __forceinline__ void hide(StepScores& scores, int head, int other) const {
-    const Span own{first_, first_ + Shape::kOwn}, theirs{other, other + Shape::kStep};
+  __device__ __forceinline__ void hide(TileScores& scores, int head, int other) const {
+    const Span own{first_, first_ + Shape::kOwn}, theirs{other, other + Shape::kTile};
     const Span queries = kOwnsKeys ? theirs : own, keys = kOwnsKeys ? own : theirs;
     const ScoreArray& mask = args_.mask;
     const auto hide_unless = [&](auto is_seen) {
@@ -296,6 +293,12 @@ cudaError_t launch_pass(const AttentionBackwardArgs& args, Stream stream) {
   const int64_t blocks = runs * args.batch * (kOwnsKeys ? args.key_heads : args.heads);
   return launch_on_line(backward_kernel<Shape, kOwnsKeys>, blocks,
                         {.block = Shape::kThreads, .shared_bytes = kBytes}, stream, args);
+}
+
+template <class Shape>
+cudaError_t launch(const AttentionBackwardArgs& args, Stream stream) {
+  return first_error(
+      {launch_pass<Shape, false>(args, stream), launch_pass<Shape, true>(args, stream)});
 }
 
 }  // namespace jaxkern::backward

@@ -27,18 +27,17 @@ struct Mma {
 
   template <int N, class Own, class Tile>
   __device__ __forceinline__ static void start_scores(Scores<N>& scores, const Own& own,
-                                                      const Tile& tile, int first) {
+                                                      const Tile& tile) {
     memset(scores, 0, sizeof(scores));
-    multiply_keys<Halves<T>, kDim / 8>(alone(scores), own.rows + threadIdx.x / 32 * 16,
-                                       tile.rows + first);
+    multiply_keys<Halves<T>, kDim / 8>(alone(scores), own.rows + threadIdx.x / 32 * 16, tile.rows);
   }
 
   template <int kPending, int N>
   __device__ static void wait(Scores<N>&) {}
 
   template <class... Term>
-  __device__ __forceinline__ static void add(int first, const Term&... terms) {
-    (add_values<Halves<T>>(alone(terms.sums), alone(terms.left), terms.right.rows + first), ...);
+  __device__ __forceinline__ static void add(const Term&... terms) {
+    (add_values<Halves<T>>(alone(terms.sums), alone(terms.left), terms.right.rows), ...);
   }
 
  private:
@@ -51,12 +50,8 @@ struct Mma {
 
 template <DType T>
 cudaError_t on_mma(const AttentionBackwardArgs& args, Stream stream) {
-  const auto launch = [&]<class Shape>() {
-    return first_error(
-        {launch_pass<Shape, false>(args, stream), launch_pass<Shape, true>(args, stream)});
-  };
-  return args.head_dim <= 64 ? launch.template operator()<Shape<Mma<T, 64>, 4, 32, 32, 3>>()
-                             : launch.template operator()<Shape<Mma<T, 128>, 4, 32, 32, 2>>();
+  return args.head_dim <= 64 ? launch<Shape<Mma<T, 64>, 32, 3>>(args, stream)
+                             : launch<Shape<Mma<T, 128>, 32, 2>>(args, stream);
 }
 
 }  // namespace jaxkern::backward

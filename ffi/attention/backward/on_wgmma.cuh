@@ -22,13 +22,12 @@ struct Wgmma {
 
   template <int N, class Own, class Tile>
   __device__ __forceinline__ static void start_scores(Scores<N>& scores, const Own& own,
-                                                      const Tile& tile, int first) {
-    const int slab = hopper::uniform<int>(threadIdx.x / hopper::kWarpgroup) * hopper::kSlab;
-    const uint64_t left = from_row(own, Own::kRows > hopper::kSlab ? slab : 0);
+                                                      const Tile& tile) {
+    const uint64_t left = own.operand();
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      hopper::multiply<Element>(scores, step > 0, Tile::across(from_row(tile, first), step),
+      hopper::multiply<Element>(scores, step > 0, Tile::across(tile.operand(), step),
                                 Own::across(left, step));
     }
     cute::warpgroup_commit_batch();
@@ -41,7 +40,7 @@ struct Wgmma {
   }
 
   template <class Term, class... More>
-  __device__ __forceinline__ static void add(int first, const Term& term, const More&... more) {
+  __device__ __forceinline__ static void add(const Term& term, const More&... more) {
     constexpr int kSteps = sizeof(term.left) / sizeof(Scores<2>);
     hopper::LeftOperand<16 * kSteps> left;
 #pragma unroll
@@ -55,11 +54,11 @@ struct Wgmma {
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t* a = left[step];
       hopper::multiply<Element, cute::SM90::GMMA::Major::MN>(
-          term.sums, true, from_row(term.right, first + 16 * step), a[0], a[1], a[2], a[3]);
+          term.sums, true, from_row(term.right, 16 * step), a[0], a[1], a[2], a[3]);
     }
     cute::warpgroup_commit_batch();
     if constexpr (sizeof...(More) > 0) {
-      add(first, more...);
+      add(more...);
     } else {
       cute::warpgroup_wait<0>();
     }
@@ -77,20 +76,8 @@ struct Wgmma {
 
 template <DType T>
 cudaError_t on_wgmma(const AttentionBackwardArgs& args, Stream stream) {
-  using Narrow = Wgmma<T, 64>;
-  using Wide = Wgmma<T, 128>;
-  const auto choose = [&]<class Small, class Large>() {
-    const auto pass = [&]<bool kOwnsKeys>(int rows) {
-      return rows == Large::kOwn ? launch_pass<Large, kOwnsKeys>(args, stream)
-                                 : launch_pass<Small, kOwnsKeys>(args, stream);
-    };
-    return first_error({pass.template operator()<false>(args.block_queries),
-                        pass.template operator()<true>(args.block_keys)});
-  };
-  if (args.head_dim > 64) {
-    return choose.template operator()<Shape<Wide, 4, 64, 64, 2>, Shape<Wide, 8, 64, 64, 1>>();
-  }
-  return choose.template operator()<Shape<Narrow, 4, 64, 64, 3>, Shape<Narrow, 8, 64, 32, 2>>();
+  return args.head_dim <= 64 ? launch<Shape<Wgmma<T, 64>, 64, 3>>(args, stream)
+                             : launch<Shape<Wgmma<T, 128>, 64, 2>>(args, stream);
 }
 
 }  // namespace jaxkern::backward
