@@ -122,8 +122,8 @@ CHOICES = {
     "lengths": (lambda n, **kw: jk.layer_norm(ones(4, 33), ones(33), lengths=n, **kw), None, 2),
     "groups": (lambda n, **kw: jk.dequantize(in_groups_of(n), **kw), 3, 8),
     "lookup": (lambda n, **kw: jk.embedding_lookup(ones(9, n), [1], **kw), 17, 1001),
-    "long mask": (lambda n, **kw: jk.pack_tokens(ones(2, n, dtype=bool), **kw), 4096, 512),
-    "many masks": (lambda n, **kw: jk.pack_tokens(ones(4096, n, dtype=bool), **kw), 256, 128),
+    "long mask": (lambda n, **kw: jk.pack_tokens(ones(2, n, dtype=bool), **kw), 2**16, 4096),
+    "many masks": (lambda n, **kw: jk.pack_tokens(ones(n, 2, dtype=bool), **kw), 2**20, 4096),
     "sort": (lambda n, **kw: jk.sort_tokens(ones(4096, n, dtype=int), 9, **kw), 2, 3),
     "sample": (lambda n, **kw: jk.sample_tokens(jax.random.key(0), 4096, n, 1, **kw), 2, 3),
 }

@@ -51,6 +51,11 @@ void run_pack_tokens(const Call& call) {
   const auto ints = [&](std::string_view name, int64_t size) {
     return call.output(name).as<int32_t>(size);
   };
+  const auto pairs = [&](std::string_view name, int64_t count) {
+    ints(name, 2 * count);
+    return static_cast<int2*>(call.output(name).aligned_data());
+  };
+  const int64_t groups = matrices * ceil_div(mask.dim(-2), kPackedGroup);
   check_launch(pack_tokens({.mask = static_cast<const uint8_t*>(mask.data()),
                             .matrices = static_cast<int>(matrices),
                             .sequences = mask.dim(-2),
@@ -60,7 +65,9 @@ void run_pack_tokens(const Call& call) {
                             .count = ints("count", matrices),
                             .starts = ints("starts", mask.rows()),
                             .lengths = ints("lengths", mask.rows()),
-                            .tiles = ints("tiles", mask.rows() + 2 * matrices)},
+                            .tiles = ints("tiles", mask.rows() + 2 * matrices),
+                            .in_group = pairs("in_group", mask.rows()),
+                            .of_groups = pairs("of_groups", groups)},
                            call.stream()));
 }
 

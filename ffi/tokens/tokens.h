@@ -18,6 +18,7 @@ cudaError_t select_tokens(const uint32_t* tickets, int32_t* indices, int rows, i
                           int keep, cudaStream_t stream);
 
 inline constexpr int kPackedTileRows = 128;
+inline constexpr int kPackedGroup = 128;  // The sequences that are put in order together.
 inline constexpr int kMaxPackedLength = 1 << 23;
 
 // Each array is as in jaxkern/ops/packing.py, with one leading axis of `matrices`. None is empty.
@@ -32,6 +33,10 @@ struct PackArgs {
   int32_t* starts;
   int32_t* lengths;
   int32_t* tiles;
+
+  // The rest is scratch memory.
+  int2* in_group;   // For each sequence: its first row, and the tile that it opens, counted from 1.
+  int2* of_groups;  // For each group: its rows and its tiles.
 };
 
 cudaError_t pack_tokens(const PackArgs& args, cudaStream_t stream);

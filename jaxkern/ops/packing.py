@@ -18,11 +18,12 @@ from jaxkern.ops.tokens import GatherTokens
 from jaxkern.pytree import node
 from jaxkern.results import INDICES, Result
 
-TILE_ROWS = 128  # kPackedTileRows in ffi/tokens/tokens.h, which has the next too.
+TILE_ROWS = 128  # kPackedTileRows in ffi/tokens/tokens.h, which has the next two too.
+_GROUP = 128
 _MAX_LENGTH = 2**23
 
 # On an H100, the fallback is faster beyond either.
-_MANY_TOKENS, _MANY_SEQUENCES = 2048, 2048
+_MANY_TOKENS, _MANY_SEQUENCES = 2**15, 2**19
 
 
 def _shapes(mask: Shape) -> dict[str, Shape]:
@@ -122,15 +123,22 @@ class PackTokens(Op):
         return found
 
     def drawback(self, card: Card) -> str | None:
-        """Fused attention gains from the kernel's order, so short sequences always get it."""
         batch, length = self.padding_mask.shape[-2:]
-        if length > _MANY_TOKENS or (length > TILE_ROWS and batch > _MANY_SEQUENCES):
-            return f"{batch} sequences of {length} leave much of the kernel's work to few warps"
+        if length > _MANY_TOKENS:
+            return f"one block would take all {length} tokens of a sequence, so XLA is faster"
+        if batch > _MANY_SEQUENCES:
+            return f"each warp would add up the groups of {batch} sequences, so XLA is faster"
         return None
 
     def launch(self, card: Card) -> Outputs:
-        mask = self.padding_mask
-        return custom_call(self.name, {"padding_mask": mask}, self.results(), mask.shape[:-2])
+        mask, results = self.padding_mask, self.results()
+        *matrices, batch, _ = mask.shape
+        scratch = {
+            "in_group": Result((*matrices, batch, 2), INDICES),
+            "of_groups": Result((*matrices, -(-batch // _GROUP), 2), INDICES),
+        }
+        outputs = custom_call(self.name, {"padding_mask": mask}, results | scratch, mask.shape[:-2])
+        return {name: outputs[name] for name in results}
 
 
 def _in_given_order(real: jax.Array) -> dict[str, jax.Array]:

@@ -38,7 +38,8 @@ def assert_packs(packing, real):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1), (1, 1000), (3, 33), (129, 128), (70, 300), (5000, 7), (9000, 65)]
+    "shape",
+    [(1, 1), (300, 1), (1, 1000), (3, 33), (129, 128), (70, 300), (5000, 7), (9000, 65), (3, 9001)],
 )
 @pytest.mark.parametrize(
     "pattern", [masks, lambda *s: np.ones(s, bool), lambda *s: np.zeros(s, bool)]
