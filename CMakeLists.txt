@@ -100,6 +100,7 @@ nanobind_add_module(
   _ffi STABLE_ABI NOMINSIZE
   ffi/module.cc
   ffi/common/call.cc
+  ffi/common/row_gradient.cc
   ffi/common/hopper/tensor_map.cc
   ffi/attention/handler.cc
   ffi/chain/handler.cc

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "common/call.h"
-#include "common/row_gradient.h"
 #include "linear/linear.h"
 #include "norm/norm.h"
 
@@ -63,6 +62,5 @@ inline constexpr Handler kHandlers[] = {
 
 Product read_product(const Call& call);
 NormStage read_norm_stage(const Call& call, int rows, int width);
-RowGradient read_row_gradient(const Call& call, int sums);  // Those of each column.
 
 }  // namespace jaxkern

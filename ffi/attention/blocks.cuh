@@ -58,13 +58,9 @@ struct RunRows {
 template <class Kernel>
 cudaError_t launch_runs(Kernel plain, Kernel pairwise, const AttentionArgs& args, int queries,
                         int threads, int shared_bytes, Stream stream) {
-  const Kernel kernel = args.is_pairwise() ? pairwise : plain;
-  const cudaError_t status =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-  if (status != cudaSuccess) return status;
   const Runs runs(args, queries);
-  return launch_kernel(kernel, {dim3(runs.count()), dim3(threads), shared_bytes}, stream, args,
-                       runs);
+  return launch_on_line(args.is_pairwise() ? pairwise : plain, runs.count(),
+                        {.block = dim3(threads), .shared_bytes = shared_bytes}, stream, args, runs);
 }
 
 }  // namespace jaxkern

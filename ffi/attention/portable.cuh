@@ -114,7 +114,7 @@ template <class Math, int kDim, int kTiles, int kKeys, int kBlocks, int kWarps =
 cudaError_t launch_attention(const AttentionArgs& args, Stream stream) {
   using Shape = AttentionShape<Math, kDim, kTiles, kKeys, kBlocks, kWarps>;
   constexpr int kBytes = sizeof(typename Shape::Shared);
-  static_assert(kBytes <= 99 * 1024, "compute capability 8.6 has no more shared memory");
+  static_assert(kBytes <= kPortableSharedBytes);
   return launch_runs(attention_kernel<Shape, false>, attention_kernel<Shape, true>, args,
                      Shape::kQueries, Shape::kThreads, kBytes, stream);
 }

@@ -65,9 +65,8 @@ class BufferList {
 };
 
 bool can_overlap() {
-  int device = 0, major = 0;
-  check_launch(cudaGetDevice(&device));
-  check_launch(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  int major = 0;
+  check_launch(ask_card(major, cudaDevAttrComputeCapabilityMajor));
   return major >= 9;
 }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/card.h"
 #include "common/stream.h"
 
 namespace jaxkern {
@@ -51,6 +52,9 @@ class Divisor {
   __host__ __device__ int value() const { return value_; }
   __device__ int divide(int n) const {
     return static_cast<uint32_t>(uint64_t{2u * n} * multiplier_ >> 32) >> shift_;
+  }
+  __device__ int64_t divide_wide(int64_t n) const {
+    return n <= INT32_MAX ? divide(n) : n / value_;
   }
 
  private:

@@ -1,7 +1,7 @@
 // Lets a kernel set itself up while the one before it ends, by programmatic dependent launch.
 #pragma once
 
-#include "common/operands.h"
+#include "common/vector.cuh"
 
 namespace jaxkern {
 
@@ -32,15 +32,14 @@ struct Overlap {
 // same kThreads neighbours call this.
 template <unsigned kThreads>
 __device__ __forceinline__ void prefetch_share(const void* data, unsigned bytes) {
-  constexpr unsigned kStep = 64;          // What L2 fetches at once.
   constexpr unsigned kMostBlocks = 1024;  // More could overflow the step, and would start too late.
   const unsigned block = blockIdx.y * gridDim.x + blockIdx.x;
   const unsigned blocks = min(gridDim.x * gridDim.y, kMostBlocks);
   if (block >= blocks) return;
 #pragma unroll 1
-  for (unsigned byte = (block * kThreads + threadIdx.x % kThreads) * kStep; byte < bytes;
-       byte += blocks * kThreads * kStep) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(data) + byte));
+  for (unsigned byte = (block * kThreads + threadIdx.x % kThreads) * kPrefetchBytes; byte < bytes;
+       byte += blocks * kThreads * kPrefetchBytes) {
+    prefetch_to_l2(data, byte);
   }
   __syncwarp();
 }

@@ -63,6 +63,12 @@ __device__ __forceinline__ char* vector_at(const void* data, int64_t vector) {
   return static_cast<char*>(const_cast<void*>(data)) + vector * bit_width(T);
 }
 
+inline constexpr unsigned kPrefetchBytes = 64;  // What L2 fetches at once.
+
+__device__ __forceinline__ void prefetch_to_l2(const void* data, int64_t byte) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(data) + byte));
+}
+
 template <DType T>
 __device__ __forceinline__ void load(Packed& packed, const char* address) {
   uint32_t* words = packed.words;
@@ -184,6 +190,14 @@ __device__ __forceinline__ Packed encode(const Vector& values) {
     packed.words[word] = bits;
   }
   return packed;
+}
+
+// Writes vector number `vector` of an array of floats.
+__device__ __forceinline__ void store_floats(const Sink& sink, int64_t vector,
+                                             const Vector& values) {
+  Floats::with(sink.dtype, [&](auto tag) {
+    store<tag.value>(vector_at<tag.value>(sink.data, vector), encode<tag.value>(values));
+  });
 }
 
 }  // namespace jaxkern

@@ -10,18 +10,6 @@ namespace {
 
 constexpr int kMostVectors = 3, kThreads = kMaxBackwardWidth / kVector / kMostVectors;
 
-// The sums leave no registers for loading a row ahead.
-template <class Team>
-__device__ __forceinline__ void prefetch_row(const Team& team, const Source& source, int row) {
-  if (!source.data) return;
-  const unsigned bytes = team.width * byte_width(source.dtype);
-  const char* start = static_cast<const char*>(source.data) + int64_t{row} * bytes;
-#pragma unroll 1
-  for (unsigned byte = 64 * team.member(); byte < bytes; byte += 64 * team.size()) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + byte));
-  }
-}
-
 template <class Team>
 __global__ void __launch_bounds__(kThreads, 1)
     norm_backward_kernel(const __grid_constant__ NormBackwardArgs args) {
@@ -40,7 +28,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     Team team({row, 0, args.width, args.width});
     const Rows x(team, args.x, row), cotangent(team, args.cotangent, row);
     const auto of_x = x.start(), of_cotangent = cotangent.start();
-    if (row + step < end) {
+    if (row + step < end) {  // The sums leave no registers for loading a row ahead.
       prefetch_row(team, args.x, row + step);
       prefetch_row(team, args.cotangent, row + step);
       prefetch_row(team, args.skip, row + step);

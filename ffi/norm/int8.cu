@@ -48,8 +48,7 @@ __device__ __forceinline__ void prefetch_later_rows(const NormArgs& args, int ah
     if (row >= period) continue;
     const int64_t index = int64_t{matrix} * args.width + (int64_t{slab} * period + row) * kSlab;
     for (const void* data : {args.x.data, args.skip.data}) {
-      const char* address = static_cast<const char*>(data) + index;
-      if (data) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+      if (data) prefetch_to_l2(data, index);
     }
   }
 }

@@ -101,7 +101,7 @@ template <DType T>
 __global__ void __launch_bounds__(kThreads, 3) sum_spans(const Params args) {
   const int threads = args.threads.value();
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t row = thread <= INT32_MAX ? args.threads.divide(thread) : thread / threads;
+  const int64_t row = args.threads.divide_wide(thread);
   if (row >= args.all_rows) return;
   const int column = thread - row * threads;
   const auto columns =

@@ -10,7 +10,7 @@ template <DType T, int kHeadDim>
 struct Mma {
   static constexpr DType kDType = T;
   static constexpr int kDim = kHeadDim;
-  static constexpr int kMostShared = 99 * 1024;  // That of compute capability 8.6.
+  static constexpr int kMostShared = kPortableSharedBytes;
 
   template <int kRowCount>
   struct Matrix {

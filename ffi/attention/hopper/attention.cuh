@@ -119,12 +119,11 @@ template <class Shape>
 cudaError_t launch_attention(const AttentionArgs& args, int32_t* counter, Stream stream) {
   const auto kernel = attention_kernel<Shape>;
   AttentionParams params{.args = args, .has_key_terms = args.has_key_terms()};
-  int device = 0, room = 0;
+  int room = 0;
   if (const cudaError_t status = first_error({
           describe_operands<Shape>(params),
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-          cudaGetDevice(&device),
-          cudaDeviceGetAttribute(&room, cudaDevAttrMultiProcessorCount, device),
+          ask_card(room, cudaDevAttrMultiProcessorCount),
       })) {
     return status;
   }

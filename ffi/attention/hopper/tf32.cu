@@ -21,20 +21,14 @@ namespace {
 
 constexpr int kTile = 64;  // Queries of a warpgroup, and keys of a step.
 
-// A matrix of floats as wgmma reads it, in panels of 32 columns.
 template <int kRows, int kColumns>
-struct alignas(1024) Operand {
-  uint4 chunks[kColumns / 32][kRows][8];
+using Operand = Tile<kRows, sizeof(float) * kColumns>;
 
-  __device__ void set(int row, int chunk, uint4 words) {
-    chunks[chunk / 8][row][(chunk ^ row) % 8] = words;
-  }
-
-  // One wgmma takes 8 columns.
-  __device__ uint64_t step(int step) const {
-    return descriptor(chunks, step / 4 * kRows * kSwizzleBytes + step % 4 * 32);
-  }
-};
+// One wgmma takes 8 columns.
+template <class Matrix>
+__device__ __forceinline__ uint64_t at_step(const Matrix& matrix, int step) {
+  return Matrix::across(descriptor(&matrix, 0), step);
+}
 
 // A thread's share of successive tiles of a head. A patch is 4 channels of the even or the odd
 // tokens among eight. Those of one thread lie `kApart` tokens apart.
@@ -61,8 +55,8 @@ class Patches {
   __device__ __forceinline__ void store(Operand<kTile, kDim>& tile) const {
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i) {
-      tile.set(token() + i / 4 * kApart + i % 4 * 2, chunk(),
-               {at(i, 0), at(i, 1), at(i, 2), at(i, 3)});
+      tile.at(token() + i / 4 * kApart + i % 4 * 2, 16 * chunk()) = {at(i, 0), at(i, 1), at(i, 2),
+                                                                     at(i, 3)};
     }
   }
 
@@ -70,8 +64,9 @@ class Patches {
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i) {
       const int first = i / 4 * 4, c = i % 4;
-      tile.set(chunk() / 8 * 32 + 8 * c + chunk() % 8, thread_ / kChunks + i / 4 * kApart / 4,
-               {at(first, c), at(first + 1, c), at(first + 2, c), at(first + 3, c)});
+      tile.at(chunk() / 8 * 32 + 8 * c + chunk() % 8,
+              16 * (thread_ / kChunks + i / 4 * kApart / 4)) = {at(first, c), at(first + 1, c),
+                                                                at(first + 2, c), at(first + 3, c)};
     }
   }
 
@@ -184,8 +179,8 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kDim / 8; ++step) {
-        multiply<cute::tfloat32_t>(scores, step > 0, shared.in.key[tile % kStages].step(step),
-                                   shared.in.query[group].step(step));
+        multiply<cute::tfloat32_t>(scores, step > 0, at_step(shared.in.key[tile % kStages], step),
+                                   at_step(shared.in.query[group], step));
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
@@ -206,7 +201,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, kBlocks)
 #pragma unroll
       for (int step = 0; step < kTile / 8; ++step) {
         const uint32_t* p = weights[step];
-        multiply<cute::tfloat32_t>(out, true, shared.in.value[tile % kStages].step(step), p[0],
+        multiply<cute::tfloat32_t>(out, true, at_step(shared.in.value[tile % kStages], step), p[0],
                                    p[1], p[2], p[3]);
       }
       cute::warpgroup_commit_batch();

@@ -23,12 +23,4 @@ __device__ __forceinline__ void store_column_sums(float* sums, Vector mine) {
   store<DType::kF32>(reinterpret_cast<char*>(sums), encode<DType::kF32>(mine));
 }
 
-// Writes vector number `vector` of an array of floats.
-__device__ __forceinline__ void store_floats(const Sink& sink, int64_t vector,
-                                             const Vector& values) {
-  Floats::with(sink.dtype, [&](auto tag) {
-    store<tag.value>(vector_at<tag.value>(sink.data, vector), encode<tag.value>(values));
-  });
-}
-
 }  // namespace jaxkern

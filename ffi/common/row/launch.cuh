@@ -20,10 +20,8 @@ inline bool cuts_groups(const Scales& scales) {
   return scales.grouped && scales.group.value() % kVector != 0;
 }
 
-// Little work is spread thinly, since its time is that of one thread.
 inline bool is_little(const Work& work) {
-  constexpr int64_t kFillsCard = 1 << 20;  // A vector for each thread that a card holds.
-  return !work.same_sums && int64_t{work.stretches} * work.length <= kFillsCard;
+  return !work.same_sums && int64_t{work.stretches} * work.length <= kFillingThreads * kVector;
 }
 
 // A team is the smallest that holds a stretch, but wide enough to fill the sectors that it reads.

@@ -23,6 +23,18 @@ __device__ __forceinline__ Vector each_term(const Team& team, const Scales& scal
   return Vector::of([&](int i) { return i < before_last ? early : late; });
 }
 
+// Calls a row of an optional row-major source into L2. It holds whole bytes.
+template <class Team>
+__device__ __forceinline__ void prefetch_row(const Team& team, const Source& source, int row) {
+  if (!source.data) return;
+  const unsigned bytes = team.width * byte_width(source.dtype), step = kPrefetchBytes * team.size();
+  const char* start = static_cast<const char*>(source.data) + int64_t{row} * bytes;
+#pragma unroll 1
+  for (unsigned byte = kPrefetchBytes * team.member(); byte < bytes; byte += step) {
+    prefetch_to_l2(start, byte);
+  }
+}
+
 struct Replace {
   __device__ __forceinline__ Vector operator()(const Vector&, const Vector& b) const { return b; }
 };

@@ -46,7 +46,7 @@ class Tile {
   static constexpr int kDepthBytes = kStageBytes / (kRows + kColumns), kParts = kDepthBytes / 32;
   using X = Panel<kRows, kDepthBytes, kThreads>;
   using Weight = Panel<kColumns, kDepthBytes, kThreads, 8>;
-  static_assert(kThreads >= kRows && kThreads >= kColumns && kRingBytes <= kSharedBytes);
+  static_assert(kThreads >= kRows && kThreads >= kColumns && kRingBytes <= kPortableSharedBytes);
 
   struct Terms {
     Affine of_columns[kColumns];

@@ -8,7 +8,6 @@
 
 namespace jaxkern::portable {
 
-inline constexpr int kSharedBytes = 99 * 1024;  // The most for a block at compute capability 8.6.
 inline constexpr int kChunkBytes = 16;
 
 // The chunks of a row are swizzled, so that these fall into different banks: one chunk from each of

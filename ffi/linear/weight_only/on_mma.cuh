@@ -60,7 +60,7 @@ class Tile : public Shape {
 
   static constexpr int kStages = std::min<int>(
       Shape::kStages,
-      (portable::kSharedBytes - sizeof(TileOutput<kColumns, kThreads>)) / sizeof(Stage));
+      (kPortableSharedBytes - sizeof(TileOutput<kColumns, kThreads>)) / sizeof(Stage));
 
  public:
   struct Shared {
@@ -70,7 +70,7 @@ class Tile : public Shape {
     };
     TileOutput<kColumns, kThreads> output;
   };
-  static_assert(kStages >= 2 && sizeof(Shared) <= portable::kSharedBytes);
+  static_assert(kStages >= 2 && sizeof(Shared) <= kPortableSharedBytes);
 
   __device__ __forceinline__ static void compute(const Product& product, const Scales& groups,
                                                  const LinearOutput& output, TilePlace tile,

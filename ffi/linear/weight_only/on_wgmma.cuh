@@ -201,11 +201,10 @@ cudaError_t launch_on_wgmma(const Product& product, const Scales& groups,
       .tiles = Bands<Loop::kRows, Loop::kColumns>(product),
       .steps = ceil_div<int>(ceil_div(product.depth, Loop::kDepth), cluster),
       .span_log = std::countr_zero<unsigned>(groups.group.value() | Loop::kDepth)};
-  int device = 0, multiprocessors = 0;
+  int multiprocessors = 0;
   if (const cudaError_t status = first_error({
           Loop::describe(params.operands, product),
-          cudaGetDevice(&device),
-          cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device),
+          ask_card(multiprocessors, cudaDevAttrMultiProcessorCount),
       })) {
     return status;
   }
