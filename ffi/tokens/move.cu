@@ -7,6 +7,8 @@ namespace jaxkern {
 namespace {
 
 constexpr int kThreads = 256;
+// With at most this many tokens in a part, each looks for a later one with its index by itself.
+constexpr int kFewTokens = 32;
 
 struct Params : MoveArgs {
   int tokens;  // In the part.
@@ -19,6 +21,18 @@ struct Params : MoveArgs {
   __device__ int64_t place(int token) const {
     const unsigned index = __ldg(indices + token);
     return index < length ? int64_t{per_sequence.divide(token)} * length + index : -1;
+  }
+
+  __device__ __forceinline__ bool is_last_writer(int token, int64_t place) const {
+    if (keep > kFewTokens) return last_writers[place] == token;
+    const int index = __ldg(indices + token), last = (per_sequence.divide(token) + 1) * keep - 1;
+    bool is_last = true;
+#pragma unroll 1
+    for (int first = token + 1; first <= last; first += 8) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) is_last &= __ldg(indices + min(first + i, last)) != index;
+    }
+    return is_last;
   }
 };
 
@@ -34,10 +48,10 @@ template <class Unit, int kAtOnce, bool kGathers>
 __global__ void __launch_bounds__(kThreads) move_kernel(const Params args) {
   const int threads = args.threads.value();
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t token = thread <= INT32_MAX ? args.threads.divide(thread) : thread / threads;
+  const int64_t token = args.threads.divide_wide(thread);
   if (token >= args.tokens) return;
   const int64_t place = args.place(token);
-  if (!kGathers && (place < 0 || args.last_writers[place] != token)) return;
+  if (!kGathers && (place < 0 || !args.is_last_writer(token, place))) return;
 
   const int first = thread - token * threads, left = args.units - first;
   Unit* part = static_cast<Unit*>(args.part) + token * args.units + first;
@@ -60,9 +74,13 @@ cudaError_t launch(Params args, cudaStream_t stream) {
   }
   constexpr int kAtOnce = sizeof(Unit) >= 8 ? 4 : 16, kInSector = 32 / sizeof(Unit);
   args.units = args.token_bytes / sizeof(Unit);
-  args.threads = std::min(args.units, ceil_div(args.units, kAtOnce * kInSector) * kInSector);
+  const bool is_little = int64_t{args.tokens} * args.units <= kFillingThreads;
+  const int sharers = ceil_div(args.units, kAtOnce * kInSector) * kInSector;
+  args.threads = is_little ? args.units : std::min(args.units, sharers);
   const int64_t blocks = ceil_div<int64_t>(int64_t{args.tokens} * args.threads.value(), kThreads);
-  move_kernel<Unit, kAtOnce, kGathers><<<blocks, kThreads, 0, stream>>>(args);
+  const auto kernel =
+      is_little ? move_kernel<Unit, 1, kGathers> : move_kernel<Unit, kAtOnce, kGathers>;
+  kernel<<<blocks, kThreads, 0, stream>>>(args);
   return cudaGetLastError();
 }
 
@@ -71,7 +89,7 @@ cudaError_t move(const MoveArgs& call, int32_t* scratch, cudaStream_t stream) {
   const int tokens = call.sequences * call.keep;
   if (tokens == 0 || call.token_bytes == 0) return cudaSuccess;
   const Params args{call, tokens, call.keep, scratch};
-  if constexpr (!kGathers) {
+  if (!kGathers && call.keep > kFewTokens) {
     const size_t bytes = sizeof(int32_t) * call.sequences * call.length;
     if (bytes == 0) return cudaSuccess;
     const cudaError_t status = cudaMemsetAsync(scratch, 0, bytes, stream);

@@ -42,10 +42,10 @@ def assert_same_values(got, expected):
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 @pytest.mark.parametrize(("token", "dtype"), TOKENS)
-@pytest.mark.parametrize("batch", [(), (3,), (2, 2)])
-def test_gather_and_scatter_as_a_loop(run, token, dtype, batch):
-    x, indices = random_bits(0, (*batch, 37, *token), dtype), wild_indices(batch, 37, 50)
-    part = random_bits(1, (*batch, 50, *token), dtype)
+@pytest.mark.parametrize(("batch", "keep"), [((), 50), ((3,), 32), ((2, 2), 33), ((12,), 11)])
+def test_gather_and_scatter_as_a_loop(run, token, dtype, batch, keep):
+    x, indices = random_bits(0, (*batch, 37, *token), dtype), wild_indices(batch, 37, keep)
+    part = random_bits(1, (*batch, keep, *token), dtype)
     gathered, scattered = np.zeros_like(part), x.copy()
     for *sequence, i in np.ndindex(indices.shape):
         if 0 <= (index := indices[*sequence, i]) < 37:
