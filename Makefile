@@ -23,14 +23,16 @@ run: $(RUN_ENV) $(if $(GPU),$(KERNELS))
 test: .venv/main/dev.stamp $(KERNELS)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(if $(KERNELS),--require-kernels) $(ARGS)
 
-# Without XLA's pool, a buffer ends where its allocation does. Padded rows are never written, and
-# the tests copy them to the host. XLA's matmul tuner crashes under the sanitizer.
+# Without XLA's pool, a buffer ends where its allocation does. XLA's matmul tuner crashes under the
+# sanitizer. docs/architecture.md says what initcheck leaves out, and why.
+SANITIZE := compute-sanitizer --error-exitcode 1 --tool
+CALLS := $(BIN)/python -m pytest --require-kernels tests/test_every_kernel.py -k
 sanitize: export XLA_FLAGS := --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false
+sanitize: export XLA_PYTHON_CLIENT_ALLOCATOR := platform
 sanitize: .venv/main/dev.stamp $(KERNELS)
-	for tool in memcheck racecheck 'initcheck --check-api-memory-access no'; do \
-	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    $(BIN)/python -m pytest --require-kernels tests/test_every_kernel.py -k values_of || exit; \
-	done
+	$(SANITIZE) memcheck $(CALLS) values_of
+	$(SANITIZE) racecheck $(CALLS) values_of
+	$(SANITIZE) initcheck --check-api-memory-access no $(CALLS) 'values_of and not stack-padded'
 
 # The copies with fresh outputs land in build/notebooks.
 notebooks: .venv/main/notebooks.stamp

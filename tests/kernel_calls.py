@@ -1,4 +1,8 @@
-"""Small calls that between them reach every kernel, with ids and lengths that are out of range."""
+"""Small calls that between them reach every kernel, with ids and lengths that are out of range.
+
+initcheck takes what Hopper stores with TMA for unwritten, so no kernel may read such a result. The
+exception is "stack-padded", which `make sanitize` leaves out of that check.
+"""
 
 import dataclasses
 import functools
@@ -60,6 +64,12 @@ def _backward(op, floats, others=None, card="9.0", **options):
     return KernelCall(functools.partial(_gradients, op), arguments, options, card)
 
 
+def _under_jvp(x, weight, implementation):
+    """The forward pass that keeps its product."""
+    linear = functools.partial(jk.linear, activation="gelu_tanh", implementation=implementation)
+    return jax.jvp(lambda x: linear(x, weight), (x,), (x,))[0]
+
+
 def _rows():
     def quantize(width, fmt):
         x = {"x": _make("x", 4, 7, width), "lengths": LENGTHS}
@@ -71,6 +81,7 @@ def _rows():
         return KernelCall(jk.skip_layer_norm, x | terms | {"lengths": LENGTHS}, options)
 
     nibbles = in_groups(normal("table", 9, 70), grouped("int4-asymmetric", 32))
+    alone = {"x": _make("x", 4, 301, 1000), "gamma": _make("gamma", 1000), "lengths": LENGTHS}
     ids, static = {"ids": _wild("ids", 9, 3, 200)}, format_of("int8-static")
     return {
         "quantize": quantize(1001, INT8),
@@ -81,6 +92,7 @@ def _rows():
         "lookup": KernelCall(jk.embedding_lookup, {"table": nibbles, "offset": np.int32(-1)} | ids),
         "lookup-backward": _backward(jk.embedding_lookup, {"table": _make("t", 9, 72)}, ids),
         "norm": norm(1001, "bf16", out_format=INT8),
+        "norm-alone": KernelCall(jk.layer_norm, alone),
         "norm-int8": norm(768, "int8-static", out_format=static, residual_format=static),
         "norm-in-parts": norm(50_001, "f16", out_format=INT8),
         "norm-backward": _backward(
@@ -100,13 +112,22 @@ def _tokens():
 
     distinct = np.arange(300, dtype=np.int32) * 7 % 333
     unsorted = np.stack([distinct, distinct // 2, _wild("indices", 333, 300)])
-    tokens = {"x": _make("x", 3, 33, 50), "indices": _wild("indices", 33, 3, 20)}
+
+    def tokens(keep, width):
+        return {"x": _make("x", 3, 33, width), "indices": _wild("indices", 33, 3, keep)}
+
+    def scatter(keep, width):
+        part = {"part": _make("part", 3, keep, width)}
+        return KernelCall(jk.scatter_tokens, tokens(keep, width) | part)
+
     return {
         "sort": KernelCall(jk.sort_tokens, {"indices": unsorted}, {"num_tokens": 333}),
         "sample": KernelCall(sample, {"bits": np.uint32([1, 2])}),
-        "gather": KernelCall(jk.gather_tokens, tokens),
-        "scatter": KernelCall(jk.scatter_tokens, tokens | {"part": _make("part", 3, 20, 50)}),
-        "pack": KernelCall(repack, {"mask": normal("mask", 9, 45) > 0}),
+        "gather": KernelCall(jk.gather_tokens, tokens(20, 50)),
+        "scatter": scatter(40, 3001),
+        "scatter-few": scatter(20, 50),
+        "pack": KernelCall(repack, {"mask": normal("mask", 139, 45) > 0}),
+        "pack-long": KernelCall(repack, {"mask": normal("mask", 3, 4500) > 0}),
     }
 
 
@@ -130,7 +151,8 @@ def _matmuls():
         "linear-norm-few-rows": with_norm(1),
         "weight-only": KernelCall(jk.linear, operands(401, "bf16", nibbles)),
         "weight-only-few-rows": KernelCall(jk.linear, operands(3, "bf16", nibbles)),
-        "linear-backward": _backward(jk.linear, floats, activation="gelu_tanh"),
+        "linear-and-product": KernelCall(_under_jvp, floats),
+        "linear-backward": _backward(jk.linear, floats, card="8.0", activation="gelu_tanh"),
     }
 
 
@@ -156,7 +178,7 @@ def _attention():
         "attention-portable": KernelCall(op, heads(201, 301) | both, card="8.0"),
         "attention-tf32": KernelCall(in_tf32, heads(201, 301, "f32") | both),
         "attention-in-parts": KernelCall(op, heads(1, 3001) | lengths),
-        "attention-backward": _backward(op, heads(101, 151), both),
+        "attention-backward": _backward(op, heads(101, 121), both),  # The forward is portable.
         "attention-backward-portable": _backward(op, heads(101, 151), both, card="8.0"),
         "multihead": multihead(4, 201),
         "multihead-fused": multihead(120, 100),
@@ -169,7 +191,10 @@ def _stack():
 
     block = jk.Block.init(jax.random.key(0), 64, 2, 128).quantize("int8")
     arguments = {"blocks": [block] * 2, "x": _make("x", 12, 50, 64)}
-    return {"stack": KernelCall(stack, arguments | {"mask": normal("mask", 12, 50) > -1})}
+    return {
+        "stack-portable": KernelCall(stack, arguments | {"mask": None}, card="8.0"),
+        "stack-padded": KernelCall(stack, arguments | {"mask": normal("mask", 12, 50) > -1}),
+    }
 
 
 @functools.cache

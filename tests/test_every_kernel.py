@@ -31,7 +31,7 @@ def test_it_gives_the_values_of_the_reference(call, name):
     with jax.default_device("cpu"):
         expected = call.defined(jax.jit(lambda x: call(x, "xla"))(call.arguments))
     # Where there is rounding, a few codes differ by a step.
-    allowed = 0 if name in ("sort", "sample", "gather", "scatter", "pack") else 0.02
+    allowed = 0 if name.startswith(("sort", "sample", "gather", "scatter", "pack")) else 0.02
     for ours, theirs in zip(got, expected, strict=True):
         assert np.linalg.norm(ours - theirs) <= allowed * np.linalg.norm(theirs)
 
@@ -78,7 +78,7 @@ def test_a_failed_launch_is_an_exception_and_the_process_goes_on(call, monkeypat
     test_it_gives_the_values_of_the_reference(call, "linear")
 
 
-@pytest.mark.parametrize("name", [name for name in kernel_calls() if name != "stack"])
+@pytest.mark.parametrize("name", [name for name in kernel_calls() if "stack" not in name])
 def test_a_handler_refuses_each_buffer_that_is_too_small(call, monkeypatch):
     for step, operands in launches_of(call, monkeypatch):
         buffers = [*operands, *step.shapes]
@@ -103,7 +103,8 @@ def test_the_calls_reach_every_handler(hopper_plan, monkeypatch):
 def test_the_calls_reach_every_kernel(hopper):
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
-    programs = [(jax.jit(call), call.arguments) for call in kernel_calls().values()]
+    calls = [call for name, call in kernel_calls().items() if name != "stack-padded"]
+    programs = [(jax.jit(call), call.arguments) for call in calls]
     _, ran = Cupti().measure(lambda: [f(x) for f, x in programs], aggregate=False)()
     missed = []
     for path in (Path(__file__).parents[1] / "ffi").rglob("*.cu*"):

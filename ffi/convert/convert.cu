@@ -107,7 +107,7 @@ cudaError_t measure_in_parts(Params args, Stream stream) {
   if (args.scratch.floats < 0) return cudaErrorInvalidValue;
   args.pass = Pass::kMeasure;
   launch<Rounds>(args, stream);
-  args.parts.join(args.teams, stream);
+  args.parts.join(args.teams, args.real, args.spans, stream);
   args.pass = Pass::kWrite;
   launch<Rounds>(args, stream);
   return cudaGetLastError();

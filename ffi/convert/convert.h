@@ -25,7 +25,14 @@ cudaError_t convert(const ConvertArgs& args, Stream stream);
 // The same, where `out` holds 8-bit codes in measured groups of fewer than 8, and no factor.
 cudaError_t quantize_small_groups(const ConvertArgs& args, cudaStream_t stream);
 
-// Packs `codes`, which are int8 in the range of int4, as XLA stores int4.
-cudaError_t pack_int4(const Source& codes, void* packed, cudaStream_t stream);
+struct PackInt4Args {
+  Source codes;  // int8, in the range of int4.
+  void* packed;
+  int width;
+  RealRows real;
+};
+
+// Packs codes as XLA stores int4.
+cudaError_t pack_int4(const PackInt4Args& args, cudaStream_t stream);
 
 }  // namespace jaxkern

@@ -45,8 +45,8 @@ void run_pack_int4(const Call& call) {
   require(x.dtype() == DType::kI8, "x", "must be int8");
   require(out.dtype() == DType::kI4, "out", "must be int4");
   out.require_size(x.size());
-  check_launch(
-      pack_int4({x.aligned_data(), x.dtype(), x.size()}, out.aligned_data(), call.stream()));
+  const Source codes{x.aligned_data(), x.dtype(), int64_t{x.rows()} * x.dim(-1)};
+  check_launch(pack_int4({codes, out.aligned_data(), x.dim(-1), call.real_rows(x)}, call.stream()));
 }
 
 void run_dequantize(const Call& call) { restore(call, read_x(call)); }

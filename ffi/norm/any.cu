@@ -44,13 +44,14 @@ cudaError_t launch_any_norm(const NormParams& call, Stream stream) {
     args.pass = pass;
     launch(args, stream);
   };
+  const auto join = [&](const auto& summaries) { summaries.join(teams, args.real, 1, stream); };
   run(Pass::kMoments);
-  args.moments.join(teams, stream);
+  join(args.moments);
   const bool of_out = args.out.measured && !args.out.scales.grouped;
   const bool of_residual = args.residual.measured && !args.residual.scales.grouped;
   if (of_out || of_residual) run(Pass::kMeasure);
-  if (of_out) args.out_ranges.join(teams, stream);
-  if (of_residual) args.residual_ranges.join(teams, stream);
+  if (of_out) join(args.out_ranges);
+  if (of_residual) join(args.residual_ranges);
   run(Pass::kWrite);
   return cudaGetLastError();
 }

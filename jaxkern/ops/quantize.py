@@ -59,17 +59,18 @@ class Quantize(_Convert):
     def launch(self, card: Card) -> Outputs:
         fmt, width = cast(Format, self.out.quantized), self.x.shape[-1]
         group = group_length(width, fmt.group_size) if self.out.measured else width
+        batch = rows.batch(self.x.shape, self.lengths)
         if self.out.dtype == checks.INT4 and (width % 2 or group % 2 or group < 8):
             # Two groups may share a byte, and the smallest are written by the byte, so the codes
             # are packed afterwards.
             wide = Quantize(self.x, self.lengths, ResultFormat(checks.INT8, fmt)).launch(card)
             q = cast(QArray, wide["out"])
             packed = {"out": Result(q.shape, ResultFormat(checks.INT4))}
-            codes = custom_call("pack_int4", {"x": q.qvalue}, packed, q.shape[:-1])["out"]
+            operands = {"x": q.qvalue, "lengths": self.lengths}
+            codes = custom_call("pack_int4", operands, packed, batch)["out"]
             return {"out": assemble(codes, q.scale, q.offset, q.group_size)}
 
         results = self.results() | (rows.scratch(self.x.shape, group) if self.out.measured else {})
-        batch = rows.batch(self.x.shape, self.lengths)
         outputs = custom_call("quantize", {"x": self.x, "lengths": self.lengths}, results, batch)
         return {"out": outputs["out"]}
 

@@ -88,11 +88,12 @@ def test_extreme_magnitudes(run, size, dtype, grid):
 
 
 @pytest.mark.parametrize("group_size", [None, 16, 24])
-def test_lengths(run, group_size):
-    x = stored(normal("x", 4, 5, 64), "bf16")
+@pytest.mark.parametrize(("grid", "width"), [("int8", 64), ("int4", 35), ("int4", 3)])
+def test_lengths(run, group_size, grid, width):
+    x = stored(normal("x", 4, 5, width), "bf16")
     lengths = np.array([2, -1, 9, 5])
     real = np.arange(5) < lengths[:, None]
-    q = run(jk.quantize, x, grouped("int8", group_size), lengths=lengths)
+    q = run(jk.quantize, x, grouped(grid, group_size), lengths=lengths)
     assert_rounded(jax.tree.map(lambda leaf: leaf[real], q), exact(x)[real])
 
 

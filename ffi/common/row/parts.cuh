@@ -40,7 +40,8 @@ struct Parts {
   __device__ Summary& mine() const { return summaries[team_number()]; }
   __device__ Summary whole() const { return summaries[first()]; }
 
-  void join(int teams, cudaStream_t stream) const;
+  // A row has `wholes`. Those of padded rows have no summaries.
+  void join(int teams, const RealRows& real, Divisor wholes, cudaStream_t stream) const;
 
  private:
   __device__ int first() const { return count.divide(team_number()) * count.value(); }
@@ -50,7 +51,8 @@ inline constexpr int kJoinThreads = 256;
 
 // A block joins the parts of one whole, into the place of the first.
 template <class Summary>
-__global__ void join_kernel(Summary* summaries, int count) {
+__global__ void join_kernel(Summary* summaries, int count, RealRows real, Divisor wholes) {
+  if (!real.has(wholes.divide(blockIdx.x))) return;
   using Reduce = cub::BlockReduce<Summary, kJoinThreads>;
   __shared__ typename Reduce::TempStorage storage;
   summaries += int64_t{count} * blockIdx.x;
@@ -63,8 +65,10 @@ __global__ void join_kernel(Summary* summaries, int count) {
 }
 
 template <class Summary>
-void Parts<Summary>::join(int teams, cudaStream_t stream) const {
-  join_kernel<<<teams / count.value(), kJoinThreads, 0, stream>>>(summaries, count.value());
+void Parts<Summary>::join(int teams, const RealRows& real, Divisor wholes,
+                          cudaStream_t stream) const {
+  join_kernel<<<teams / count.value(), kJoinThreads, 0, stream>>>(summaries, count.value(), real,
+                                                                  wholes);
 }
 
 }  // namespace jaxkern
