@@ -1,4 +1,3 @@
-import functools
 import os
 
 # Several test processes share one GPU.
@@ -9,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jaxkern import dispatch, extension, layout
+from tests.runners import runner
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "float32")
@@ -81,26 +81,13 @@ def run(request):
     return runner(request, request.param)
 
 
-def runner(request, implementation):
-    """ "portable" is "cuda", as planned for a card other than Hopper."""
-    if implementation == "portable":
-        request.getfixturevalue("portable")
-        implementation = "cuda"
-    if implementation == "cuda":
-        request.getfixturevalue("kernels")
+@pytest.fixture
+def on_card(monkeypatch, kernels):
+    def choose(card):
+        monkeypatch.setattr(dispatch, "local_card", lambda: card)
+        monkeypatch.setattr(extension.module, "driver_version", lambda: 13000)
+        dispatch._installation_problem.cache_clear()
 
-    def call(f, *args, **kwargs):
-        bound = functools.partial(f, *args, **kwargs, implementation=implementation)
-        if implementation == "xla":
-            return bound()
-        if dispatch.local_card() is None:
-            jax.jit(bound).trace().lower(lowering_platforms=("cuda",))
-            pytest.skip("lowered for CUDA; running it needs an NVIDIA GPU")
-        try:
-            return bound()
-        except ValueError as error:
-            if not dispatch.target_card().has_float8 and "float8 matmul needs" in str(error):
-                pytest.skip(str(error))
-            raise
-
-    return call
+    with dispatch.plan_for(None):
+        yield choose
+    dispatch._installation_problem.cache_clear()

@@ -5,11 +5,14 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+import pytest
+from numpy.testing import assert_allclose
 
 import jaxkern as jk
-from tests.oracles import FP8, grouped, in_groups, normal, stored
+from tests.oracles import FP8, exact, grouped, in_groups, normal, stored
 
 BATCH = 4
+_NOT_SMOOTH = (jk.quantize, jk.fake_quantize, jk.dequantize, jk.sort_tokens, jk.pack_tokens)
 
 
 @dataclasses.dataclass(eq=False)
@@ -100,3 +103,15 @@ def examples(kind="bf16", codes="fp8"):
 
 with jax.default_device("cpu"):
     NAMES = list(examples())
+    DIFFERENTIABLE = [name for name, each in examples().items() if each.op not in _NOT_SMOOTH]
+every_op = pytest.mark.parametrize("name", NAMES)
+
+
+def assert_same(got, expected):
+    """Up to the order of rounding, which may move a bfloat16 result by a step."""
+    got, expected = (
+        jax.tree.leaves(x, lambda x: isinstance(x, jk.QArray)) for x in (got, expected)
+    )
+    for a, b in zip(got, expected, strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        assert_allclose(exact(a), exact(b), rtol=2**-7, atol=1e-3)

@@ -24,6 +24,7 @@ class KernelCall:
     arguments: dict  # Those that are traced.
     options: dict = dataclasses.field(default_factory=dict)
     card: str = "9.0"
+    tolerance: float = 0.02  # Where there is rounding, a few codes differ by a step.
 
     def __call__(self, arguments, implementation="cuda"):
         with jk.plan_for(self.card):
@@ -120,7 +121,7 @@ def _tokens():
         part = {"part": _make("part", 3, keep, width)}
         return KernelCall(jk.scatter_tokens, tokens(keep, width) | part)
 
-    return {
+    calls = {
         "sort": KernelCall(jk.sort_tokens, {"indices": unsorted}, {"num_tokens": 333}),
         "sample": KernelCall(sample, {"bits": np.uint32([1, 2])}),
         "gather": KernelCall(jk.gather_tokens, tokens(20, 50)),
@@ -129,6 +130,7 @@ def _tokens():
         "pack": KernelCall(repack, {"mask": normal("mask", 139, 45) > 0}),
         "pack-long": KernelCall(repack, {"mask": normal("mask", 3, 4500) > 0}),
     }
+    return {name: dataclasses.replace(call, tolerance=0) for name, call in calls.items()}
 
 
 def _matmuls():

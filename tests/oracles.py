@@ -201,3 +201,12 @@ def block(b, x, bias=0.0, allowed=True):
     for half, n in ((attend, b.attention_norm), (mlp, b.mlp_norm)):
         x = norm(x + half(x), n) if b.post_norm else x + half(norm(x, n))
     return x
+
+
+def gathered_and_scattered(x, part, indices):
+    gathered, scattered = np.zeros_like(part), x.copy()
+    for (*sequence, i), index in np.ndenumerate(indices):
+        if 0 <= index < x.shape[indices.ndim - 1]:
+            gathered[*sequence, i] = x[*sequence, index]
+            scattered[*sequence, index] = part[*sequence, i]
+    return gathered, scattered

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxkern as jk
@@ -45,7 +46,9 @@ def test_saving_one_group_keeps_the_others(monkeypatch, tmp_path):
     assert results.load() == before | {"mine": GROUP}
 
 
-def test_a_plan_for_another_card_is_not_saved(capsys):
+def test_a_plan_for_another_card_is_not_saved(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(results, "PATH", tmp_path / "results.json")
     with jk.plan_for("8.9"), pytest.raises(SystemExit):
         command.main(["embedding", "--save"])
     assert "--save needs" in capsys.readouterr().err

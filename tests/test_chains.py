@@ -13,7 +13,7 @@ from jaxkern.ops import tiling
 from tests.examples import examples
 from tests.ops.matmuls import forced
 from tests.oracles import BF16, FP8, INT4, INT8, exact, normal, stored
-from tests.test_dispatch import lowered_for_cuda
+from tests.programs import lowered_for_cuda
 
 
 def layers(x, weights, biases, implementation=None):

@@ -16,22 +16,7 @@ import jaxkern as jk
 from jaxkern import dispatch, extension
 from tests.examples import NAMES, examples
 from tests.oracles import BF16, FP8, INT8
-
-
-def lowered_for_cuda(f, *args):
-    return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-
-
-@pytest.fixture
-def on_card(monkeypatch, kernels):
-    def choose(card):
-        monkeypatch.setattr(dispatch, "local_card", lambda: card)
-        monkeypatch.setattr(extension.module, "driver_version", lambda: 13000)
-        dispatch._installation_problem.cache_clear()
-
-    with jk.plan_for(None):
-        yield choose
-    dispatch._installation_problem.cache_clear()
+from tests.programs import handlers_in, lowered_for_cuda
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -39,7 +24,7 @@ def test_each_op_lowers_to_its_custom_call_and_moves_no_data(on_card, name):
     on_card(dispatch.HOPPER)
     example = examples()[name]
     text = lowered_for_cuda(example, example.batched, example.shared)
-    assert re.findall(r"custom_call @jaxkern_(\w+)", text) == example.handlers
+    assert handlers_in(text) == example.handlers
     assert set(re.findall(r"= stablehlo\.(\w+)", text)) <= {"custom_call", "reshape"}
     steps = jk.explain(example, example.batched, example.shared, platform="cuda")
     assert [step.implementation for step in steps] == ["cuda"]
@@ -153,9 +138,8 @@ def test_another_card_gets_no_kernel_of_hoppers(on_card, batch, dtypes):
         )
 
     x, weight = shaped(dtypes[0], batch, 128, 768), shaped(dtypes[1], 768, 768)
-    calls = re.findall(
-        r"custom_call @jaxkern_(\w+).*", text := lowered_for_cuda(f, x, weight, shaped(BF16, 768))
-    )
+    text = lowered_for_cuda(f, x, weight, shaped(BF16, 768))
+    calls = handlers_in(text)
     assert "qkv_attention" in calls and "skip_layer_norm" in calls and "hopper = true" not in text
 
 
@@ -197,49 +181,6 @@ def test_the_environment_sets_the_default_plan(value, said):
     assert said in done.stdout + done.stderr
 
 
-def attention_calls(f, *shapes, **options):
-    arguments = (jax.ShapeDtypeStruct(shape, BF16) for shape in shapes)
-    text = lowered_for_cuda(lambda *arrays: f(*arrays, **options), *arguments)
-    return re.findall(r"custom_call @jaxkern_(\w+)", text), text
-
-
-@pytest.mark.parametrize(
-    ("batch", "length", "handlers"),
-    [
-        (256, 128, ["projected_attention"]),
-        (1024, 32, ["projected_attention"]),
-        (256, 129, ["linear", "qkv_attention"]),
-        (1, 128, ["linear", "qkv_attention"]),
-    ],
-)
-def test_the_projection_is_fused_where_it_pays(on_card, batch, length, handlers):
-    on_card(dispatch.HOPPER)
-    shapes = (batch, length, 768), (2304, 768)
-    assert attention_calls(jk.multihead_attention, *shapes, num_heads=12)[0] == handlers
-
-
-@pytest.mark.parametrize(("batch", "splits"), [(1, True), (256, False)])
-def test_one_query_splits_its_keys_only_to_fill_the_card(on_card, batch, splits):
-    on_card(dispatch.HOPPER)
-    keys = (batch, 4096, 8, 128)
-    _, text = attention_calls(jk.dot_product_attention, (batch, 1, 32, 128), keys, keys)
-    assert "folds_heads = true" in text and ("key_parts = 1 " not in text) == splits
-
-
-@pytest.mark.parametrize("card", [dispatch.HOPPER, dispatch.Card((8, 0), 108)])
-def test_attention_needs_memory_linear_in_the_length(on_card, card):
-    on_card(card)
-    length = 32768
-
-    def attend(x, bias):
-        options = {"mask": bias > 0, "segment_ids": bias[0, 0].astype(int), "is_causal": True}
-        return jk.dot_product_attention(x, x, x, bias, **options)
-
-    handlers, text = attention_calls(attend, (1, length, 2, 64), (1, 1, 1, length))
-    sizes = (np.prod(list(map(int, s.split("x")))) for s in re.findall(r"<([\dx]+)x[a-z]", text))
-    assert handlers == ["dot_product_attention"] and max(sizes) < 1000 * length
-
-
 def test_a_gpu_without_kernels_warns_once(on_card, monkeypatch):
     on_card(dispatch.HOPPER)
     monkeypatch.setattr(extension, "module", None)
@@ -270,49 +211,3 @@ def test_explain_looks_inside_control_flow_and_shows_a_table():
     assert [step.op for step in steps] == ["fake_quantize"]
     assert repr(steps).splitlines()[1].split()[:3] == ["fake_quantize", "1", "xla"]
     assert "<td>fake_quantize</td>" in steps._repr_html_()
-
-
-def test_importing_and_tracing_start_no_backend():
-    # This setting is refused once a backend has started.
-    program = """
-import jax, jaxkern
-x, gamma = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(8, 8), (8,)])
-jax.eval_shape(jaxkern.linear_skip_layer_norm, x, x, x, gamma)
-jax.config.update("jax_num_cpu_devices", 3)
-print("set")
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set\n"
-
-
-def test_a_second_process_finds_its_programs_in_the_persistent_cache(tmp_path):
-    program = """
-import hashlib, jax, jaxkern, numpy
-events = []
-jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-block = jaxkern.Block.init(jax.random.key(0), 64, 2, 128).quantize("int8")
-arguments = [block] * 2, numpy.ones((4, 128, 64), "float32"), numpy.arange(4)
-f = jax.jit(lambda blocks, x, lengths: jaxkern.transformer_stack(blocks, x, lengths=lengths))
-events.clear()
-f(*arguments).block_until_ready()
-for_cuda = f.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-print(events.count("/jax/compilation_cache/cache_hits"), hashlib.sha256(for_cuda.encode()).digest())
-"""
-    cache = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    first, second = (
-        subprocess.check_output(
-            [sys.executable, "-c", program], env=os.environ | cache | {"PYTHONHASHSEED": seed}
-        ).split(maxsplit=1)
-        for seed in "12"
-    )
-    assert (first[0], second[0]) == (b"0", b"1")
-    assert first[1] == second[1]
-
-
-def test_a_program_of_kernels_can_be_exported(hopper_plan):
-    block = jk.Block.init(jax.random.key(0), 64, 2, 128).quantize("fp8")
-    stack = jax.jit(lambda x: jk.transformer_stack([block] * 2, x))
-    export = jax.export.export(stack, platforms=["cuda"], disabled_checks=jk.export_checks())
-    assert "jaxkern_chain" in export(jax.ShapeDtypeStruct((2, 16, 64), BF16)).mlir_module()

@@ -29,13 +29,16 @@ def checked(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_second_call_checks_nothing_again(name, checked):
     example = examples()[name]
+    jax.clear_caches()
+    checked.clear()
     example(example.batched, example.shared)
+    assert checked
     checked.clear()
     example(example.batched, example.shared)
     assert not checked
 
 
-def test_so_does_one_of_blocks(checked):
+def test_a_second_call_of_blocks_checks_nothing_again(checked):
     block, x = jk.Block.init(jax.random.key(0), 16, 2, 32), np.ones((2, 3, 16), np.float32)
     for _ in range(2):
         checked.clear()

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 from jaxkern import dispatch, extension, launch
 from tests.kernel_calls import kernel_calls
+from tests.programs import lowered_for_cuda
 
 every_call = pytest.mark.parametrize("name", kernel_calls())
 
@@ -26,14 +27,12 @@ def call(name, gpu):
 
 
 @every_call
-def test_it_gives_the_values_of_the_reference(call, name):
+def test_it_gives_the_values_of_the_reference(call):
     got = call.defined(jax.jit(call)(call.arguments))
     with jax.default_device("cpu"):
         expected = call.defined(jax.jit(lambda x: call(x, "xla"))(call.arguments))
-    # Where there is rounding, a few codes differ by a step.
-    allowed = 0 if name.startswith(("sort", "sample", "gather", "scatter", "pack")) else 0.02
     for ours, theirs in zip(got, expected, strict=True):
-        assert np.linalg.norm(ours - theirs) <= allowed * np.linalg.norm(theirs)
+        assert np.linalg.norm(ours - theirs) <= call.tolerance * np.linalg.norm(theirs)
 
 
 @every_call
@@ -57,11 +56,11 @@ def launches_of(call, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(launch.Launch, "bind", spy)
         jax.clear_caches()
-        jax.jit(call).trace(call.arguments).lower(lowering_platforms=("cuda",))
+        lowered_for_cuda(call, call.arguments)
     return seen
 
 
-def run(step, buffers, **changed):
+def call_handler(step, buffers, **changed):
     """Calls a handler directly, on zeros."""
     operands, results = buffers[: len(step.operands)], buffers[len(step.operands) :]
     spare = jax.ShapeDtypeStruct((16,), jnp.uint8)
@@ -74,8 +73,8 @@ def run(step, buffers, **changed):
 def test_a_failed_launch_is_an_exception_and_the_process_goes_on(call, monkeypatch):
     ((step, operands),) = launches_of(call, monkeypatch)
     with pytest.raises(jax.errors.JaxRuntimeError, match="the launch failed"):
-        run(step, [*operands, *step.shapes], cluster=np.int64(64))
-    test_it_gives_the_values_of_the_reference(call, "linear")
+        call_handler(step, [*operands, *step.shapes], cluster=np.int64(64))
+    test_it_gives_the_values_of_the_reference(call)
 
 
 @pytest.mark.parametrize("name", [name for name in kernel_calls() if "stack" not in name])
@@ -87,12 +86,12 @@ def test_a_handler_refuses_each_buffer_that_is_too_small(call, monkeypatch):
                 continue
             empty = jax.ShapeDtypeStruct((0,) * max(buffers[i].ndim, 1), buffers[i].dtype)
             try:
-                run(step, [*buffers[:i], empty, *buffers[i + 1 :]])
+                call_handler(step, [*buffers[:i], empty, *buffers[i + 1 :]])
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 assert "jaxkern: " in str(error)
             else:
                 pytest.fail(f"{step.handler} took an empty {name}")
-        run(step, buffers)
+        call_handler(step, buffers)
 
 
 def test_the_calls_reach_every_handler(hopper_plan, monkeypatch):
@@ -103,6 +102,7 @@ def test_the_calls_reach_every_handler(hopper_plan, monkeypatch):
 def test_the_calls_reach_every_kernel(hopper):
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
+    # Those that every sanitizer checks.
     calls = [call for name, call in kernel_calls().items() if name != "stack-padded"]
     programs = [(jax.jit(call), call.arguments) for call in calls]
     _, ran = Cupti().measure(lambda: [f(x) for f, x in programs], aggregate=False)()

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 
 import jaxkern as jk
 from examples import megatron, train_gpt
+from tests.blocks import make_blocks, stack
 from tests.oracles import F32, grouped, normal, relative_error
-from tests.test_stack import make_blocks, stack
 
 X = normal("x", 4, 10, 64).astype(F32)
 INT4_WEIGHTS = jk.Recipe(grouped("int4-asymmetric", 32))

@@ -11,8 +11,8 @@ import jaxkern as jk
 from jaxkern.block import SITES
 from jaxkern.demo import encoders
 from jaxkern.models.model import in_dtype
+from tests.blocks import make_blocks, stack, tokens
 from tests.oracles import F32, FP8, INT8, exact, grouped, normal, relative_error
-from tests.test_stack import make_blocks, stack, tokens
 
 AFTER_QKV = dict.fromkeys(SITES[1:], INT8)
 # With 8-bit inputs, real blocks round Q, K and V to 16 bits, and that moves later codes.

@@ -1,7 +1,6 @@
 """Every op under differentiation."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,11 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxkern as jk
-from tests.examples import NAMES, examples
+from tests.examples import DIFFERENTIABLE, examples
 from tests.oracles import BF16, F32, INT8, normal, relative_error, stored
+from tests.programs import lowered_for_cuda
 
-every_op = pytest.mark.parametrize(
-    "name", [name for name in NAMES if not re.search("quantize|sort|pack", name)]
-)
+every_smooth_op = pytest.mark.parametrize("name", DIFFERENTIABLE)
 
 
 def of_floats(name, kind):
@@ -44,13 +42,13 @@ def assert_near(got, expected, limit):
         assert relative_error(got[name], expected[name]) < limit, name
 
 
-@every_op
+@every_smooth_op
 def test_both_modes_against_finite_differences(name):
     op, floats = of_floats(name, "f32")
     check_grads(op, [floats], 1, eps=1e-2, rtol=5e-3)
 
 
-@every_op
+@every_smooth_op
 def test_second_order_against_differences_of_gradients(name):
     op, floats = of_floats(name, "f32")
     direction = {key: normal(f"d{key}", *x.shape).astype(F32) for key, x in floats.items()}
@@ -64,7 +62,7 @@ def test_second_order_against_differences_of_gradients(name):
     assert_near(jax.vjp(gradient, floats)[1](direction)[0], expected, 2e-3)
 
 
-@every_op
+@every_smooth_op
 def test_16_bit_gradients_with_a_checkpoint_and_for_each_example(run, name):
     op, floats = of_floats(name, "bf16")
     versions = [floats, jax.tree.map(lambda leaf: leaf[::-1], floats)]
@@ -83,7 +81,7 @@ def test_16_bit_gradients_with_a_checkpoint_and_for_each_example(run, name):
         assert_near(ours, jax.tree.map(lambda leaf: np.asarray(leaf, BF16), expected), 0.02)
 
 
-@every_op
+@every_smooth_op
 def test_transposing_the_backward_pass_gives_forward_mode(name):
     op, floats = of_floats(name, "bf16")
     results, pull_back = jax.vjp(op, floats)
@@ -108,8 +106,7 @@ def test_an_activation_does_not_repeat_the_product(hopper_plan):
         return jk.linear(x, weight, activation="gelu_erf").sum()
 
     x, weight = stored(normal("x", 5, 32), "bf16"), stored(normal("w", 64, 32), "bf16")
-    traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(x, weight)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    text = lowered_for_cuda(jax.value_and_grad(loss, (0, 1)), x, weight)
     assert text.count("dot_general") == 2  # One for each gradient.
     assert text.count("@jaxkern_linear(") == 1
 

@@ -7,6 +7,7 @@ import pytest
 import jaxkern as jk
 from tests import oracles
 from tests.oracles import BF16, F32, INT4, INT8, assert_rounded, exact, normal, stored
+from tests.programs import lowered_for_cuda
 
 WIDTH = 4096
 ROWS = 2**31 // WIDTH + 3
@@ -83,5 +84,4 @@ def test_what_no_kernel_can_index_falls_back_or_is_refused(kernels, op, shapes):
     (step,) = jk.explain(op, *arguments, platform="cuda")
     assert step.implementation == "xla" and "2**30" in step.reason
     with pytest.raises(ValueError, match=r"2\*\*30"):
-        traced = jax.jit(lambda *arrays: op(*arrays, **CUDA)).trace(*arguments)
-        traced.lower(lowering_platforms=("cuda",))
+        lowered_for_cuda(lambda *arrays: op(*arrays, **CUDA), *arguments)

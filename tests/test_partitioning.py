@@ -9,22 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 from jaxkern import dispatch, extension, layout, partitioning
-from tests.examples import NAMES, examples
+from tests.blocks import make_blocks
+from tests.examples import NAMES, assert_same, examples
 from tests.models import tiny
 from tests.oracles import BF16, F32, INT8, exact, normal, relative_error, stored
-from tests.test_primitive import assert_same
-from tests.test_stack import make_blocks
-
-MOVES = "all-gather|all-to-all|collective-permute"
+from tests.programs import MOVES, every_axis_type
 
 
 @pytest.fixture
-def compiled(kernels, hopper_plan):
+def compiled(hopper_plan):
     """The CUDA program as the CPU's compiler splits it over four devices. It cannot be run."""
     for name, handler in extension.module.handlers.items():
         jax.ffi.register_ffi_target(f"jaxkern_{name}", handler, platform="cpu")
@@ -69,9 +67,6 @@ def training_inputs():
     return batched, (stored(normal("table", 33, 64), "bf16"), make_blocks(2))
 
 
-every_axis_type = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-
-
 @every_axis_type
 @pytest.mark.parametrize("name", NAMES)
 def test_no_op_gathers_its_input(compiled, name, axis_type):
@@ -96,9 +91,8 @@ def test_no_model_gathers_its_input(compiled, tmp_path, architecture, axis_type)
     batch = np.zeros((64, 12), np.int32), np.ones((64, 12), bool)
     traced = on_mesh(lambda batch, model: model(*batch), batch, model, axis_type)
     assert not re.search(f"{MOVES}|all-reduce", traced.lower().compile().as_text())
-    if (
-        model.skipped_id is None
-    ):  # The CPU's compiler cannot take a cumsum that is lowered for CUDA.
+    # The CPU's compiler cannot take a cumsum that is lowered for CUDA.
+    if model.skipped_id is None:
         text = compiled(traced)
         assert "jaxkern_pack_tokens" in text and not re.search(f"{MOVES}|all-reduce", text)
 

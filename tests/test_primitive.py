@@ -1,29 +1,25 @@
 """Every op under JAX's transformations."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import jaxkern as jk
 from jaxkern import launch
-from tests.examples import NAMES, examples
+from tests.examples import assert_same, every_op, examples
 from tests.oracles import INT8, exact, normal, stored
 
-every_op = pytest.mark.parametrize("name", NAMES)
 
-
-def assert_same(got, expected):
-    """Up to the order of rounding, which may move a bfloat16 result by a step."""
-    got, expected = (
-        jax.tree.leaves(x, lambda x: isinstance(x, jk.QArray)) for x in (got, expected)
-    )
-    for a, b in zip(got, expected, strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        assert_allclose(exact(a), exact(b), rtol=2**-7, atol=1e-3)
+def test_every_op_has_an_example():
+    public = (getattr(jk, name) for name in jk.__all__)
+    ops = {f for f in public if inspect.isfunction(f) and f.__module__.startswith("jaxkern.ops.")}
+    # That one takes a key, and no batch.
+    assert ops - {each.op for each in examples().values()} == {jk.sample_tokens}
 
 
 def stacked(trees, axis=0):

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 
 import jaxkern as jk
 from tests import oracles
+from tests.ops.attention_paths import check, qkv
 from tests.ops.matmuls import INPUTS, SLACK, operands
-from tests.ops.test_attention import check, qkv
 from tests.oracles import (
     F32,
     GRIDS,
@@ -20,6 +20,7 @@ from tests.oracles import (
     assert_rounded,
     exact,
     format_of,
+    gathered_and_scattered,
     grouped,
     in_groups,
     stored,
@@ -174,11 +175,6 @@ def test_sort(run, batch, num_tokens, keep, kind, random):
 def test_gather_and_scatter(run, batch, length, keep, width, kind, random):
     x, part = (stored(random.standard_normal((batch, n, width)), kind) for n in (length, keep))
     indices = indices_around(random, length, batch, keep)
-    whole, new = exact(x), exact(part)
-    gathered, scattered = np.zeros_like(new), whole.copy()
-    for (sequence, place), token in np.ndenumerate(indices):
-        if 0 <= token < length:
-            gathered[sequence, place] = whole[sequence, token]
-            scattered[sequence, token] = new[sequence, place]
+    gathered, scattered = gathered_and_scattered(exact(x), exact(part), indices)
     assert_array_equal(exact(run(jk.gather_tokens, x, indices)), gathered)
     assert_array_equal(exact(run(jk.scatter_tokens, x, part, indices)), scattered)

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxkern as jk
 from jaxkern.block import SITES
 from tests import oracles
+from tests.blocks import STYLES, expected, make_blocks, stack, tokens
 from tests.oracles import BF16, FP8, INT8, exact, normal, relative_error, stored
-from tests.test_stack import STYLES, expected, make_blocks, stack, tokens
 
 
 def static_sites(block):
@@ -192,6 +192,13 @@ def test_layers_take_recipes_of_their_own(run):
     got = run(stack, quantized, x)
     assert relative_error(got, expected(blocks, x)) < 0.05
 
+    assert_array_equal(exact(run(stack, jk.StackedBlocks.of(quantized), x)), exact(got))
+
+
+def test_stacked_blocks_are_a_sequence():
+    blocks = make_blocks(4)
+    recipe = dataclasses.replace(jk.Recipe.named("fp8"), layers={0: jk.Recipe(), -1: "int8"})
+    quantized = jk.quantize_blocks(blocks, recipe)
     stacked = jk.StackedBlocks.of(quantized)
     assert (len(stacked), stacked.counts) == (4, (1, 2, 1))
     assert_array_equal(exact(stacked[-2].qkv.weight), exact(quantized[2].qkv.weight))
@@ -199,7 +206,6 @@ def test_layers_take_recipes_of_their_own(run):
     assert [len(joined) for joined in (stacked + stacked, blocks[:1] + stacked)] == [8, 5]
     assert jax.eval_shape(lambda: stacked)[1].qkv.weight.shape == (192, 64)
     assert jax.tree.map(lambda _: "label", stacked)[2].qkv.bias == "label"
-    assert_array_equal(exact(run(stack, stacked, x)), exact(got))
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,13 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
-from tests.examples import BATCH, examples
+from tests.examples import BATCH, assert_same, every_op, examples
 from tests.oracles import F16, F32, exact, normal, relative_error
-from tests.test_primitive import assert_same, every_op
+from tests.programs import every_axis_type
 
 
 @every_op
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@every_axis_type
 def test_sharded_inputs(name, axis_type):
     example = examples()[name]
     mesh = Mesh(jax.devices("cpu"), "batch", axis_types=(axis_type,))

@@ -1,47 +1,18 @@
 import dataclasses
-import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
 from jaxkern import layout
-from tests import oracles
-from tests.oracles import BF16, F16, F32, exact, normal, relative_error, stored
-
-
-def make_blocks(count=3, **options):
-    """With no parameter left at 0 or 1, and weights large enough for each half to matter."""
-
-    def disturbed(layer, path, leaf):
-        name = f"{layer}{jax.tree_util.keystr(path)}"
-        return jnp.asarray(("gamma" in name) + normal(name, *leaf.shape, deviation=0.08), F32)
-
-    block = jax.eval_shape(lambda: jk.Block.init(jax.random.key(0), 64, 2, 128, **options))
-    return [jax.tree.map_with_path(functools.partial(disturbed, i), block) for i in range(count)]
-
-
-def expected(blocks, x, **options):
-    for block in blocks:
-        x = oracles.block(block, x, **options)
-    return x
-
-
-def tokens(kind="bf16"):
-    return stored(normal("x", 3, 70, 64), kind)
-
-
-stack = jax.jit(jk.transformer_stack, static_argnames="implementation")
-STYLES = {
-    "bert": {},
-    "gpt": {"post_norm": False, "is_causal": True, "activation": "gelu_tanh"},
-    "rms": {"post_norm": False, "rms": True, "activation": "silu", "dtype": F16},
-}
+from tests.blocks import STYLES, expected, make_blocks, stack, tokens
+from tests.oracles import BF16, F32, exact, normal, relative_error, stored
+from tests.programs import MOVES, every_axis_type
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -96,7 +67,7 @@ def test_packing_keeps_leading_dimensions_vmap_and_the_gradient(monkeypatch):
     assert_allclose(packed, in_place, atol=1e-4)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@every_axis_type
 def test_a_sharded_batch_stays_on_its_devices(axis_type):
     blocks, x = jax.device_get(make_blocks(1, dtype=F32)), normal("x", 8, 70, 64).astype(F32)
     real = normal("real", 8, 70) > 0
@@ -105,11 +76,11 @@ def test_a_sharded_batch_stays_on_its_devices(axis_type):
     with jax.set_mesh(mesh):
         program = stack.lower(blocks, sharded, padding_mask=mask).compile()
         got = program(blocks, sharded, padding_mask=mask)
-    assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", program.as_text())
+    assert not re.search(f"{MOVES}|all-reduce", program.as_text())
     assert_allclose(got, stack(blocks, x, padding_mask=real), atol=2e-5)
 
 
-def test_so_does_one_that_jit_shards(monkeypatch):
+def test_a_batch_that_jit_shards_stays_on_its_devices(monkeypatch):
     monkeypatch.undo()
     blocks, x = jax.device_get(make_blocks(1, dtype=F32)), normal("x", 8, 70, 64).astype(F32)
     sharding = NamedSharding(Mesh(jax.devices("cpu"), "batch"), PartitionSpec("batch"))
@@ -119,7 +90,7 @@ def test_so_does_one_that_jit_shards(monkeypatch):
 
     with jax.default_device("cpu"):
         text = jax.jit(f, in_shardings=sharding).lower(x, x[..., 0] > 0).compile().as_text()
-    assert not re.search("all-gather|all-reduce", text)
+    assert not re.search(f"{MOVES}|all-reduce", text)
 
 
 def test_sequences_do_not_affect_each_other(run):

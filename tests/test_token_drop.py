@@ -1,16 +1,18 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
 from tests import oracles
 from tests.oracles import BF16, F32, normal
+from tests.programs import MOVES, every_axis_type
 
 INDICES = np.array([[0, 2, 3, 7], [1, 4, 5, 6], [0, 1, 6, 7], [2, 3, 4, 5]])
 X = normal("x", 4, 8, 32).astype(F32)
@@ -114,7 +116,7 @@ def test_the_gradient_of_a_shared_bias_adds_up_in_float32():
     assert_array_equal(jax.grad(total)(jnp.zeros((2, 2), BF16)).astype(F32), [[1000, 0], [0, 0]])
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@every_axis_type
 @pytest.mark.parametrize("shared_bias", [True, False])
 def test_a_sharded_batch_stays_on_its_devices(axis_type, shared_bias):
     block = causal_block()
@@ -135,7 +137,7 @@ def test_a_sharded_batch_stays_on_its_devices(axis_type, shared_bias):
     sharded = jax.device_put(arguments, tuple(NamedSharding(mesh, spec) for spec in specs))
     with jax.set_mesh(mesh):
         got, text = f(*sharded), f.lower(*sharded).compile().as_text()
-    assert "all-gather" not in text
+    assert not re.search(MOVES, text)
     assert_allclose(got, f(*arguments), atol=1e-4)
 
 

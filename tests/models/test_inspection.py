@@ -8,8 +8,7 @@ import jaxkern as jk
 from jaxkern.block import SITES
 from tests import oracles
 from tests.models import tiny
-from tests.models.test_model import in_place_and_packed, tiled
-from tests.models.tiny import IDS, REAL
+from tests.models.tiny import IDS, REAL, in_place_and_packed, tiled
 from tests.oracles import F32, FP8, INT4, exact, relative_error
 
 

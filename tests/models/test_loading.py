@@ -8,16 +8,8 @@ from safetensors.numpy import save_file
 
 import jaxkern as jk
 from tests.models import tiny
-from tests.models.tiny import IDS, REAL, TYPES
+from tests.models.tiny import IDS, REAL, TYPES, every_architecture
 from tests.oracles import BF16, F16, F32, FP8
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tiny.write(tmp_path)
-
-
-every_architecture = pytest.mark.parametrize("architecture", tiny.CONFIGS)
 
 
 def assert_matches_transformers(folder, architecture="bert", atol=2e-5):

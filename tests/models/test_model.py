@@ -9,22 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
 from tests.models import tiny
-from tests.models.tiny import IDS, REAL, TYPES
+from tests.models.tiny import IDS, REAL, TYPES, every_architecture, in_place_and_packed, tiled
 from tests.oracles import BF16, F32, exact, relative_error
-from tests.test_dispatch import lowered_for_cuda
-
-every_architecture = pytest.mark.parametrize("architecture", tiny.CONFIGS)
-# With this many copies of the recorded batch, its tokens are packed.
-in_place_and_packed = pytest.mark.parametrize("copies", [1, 20])
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tiny.write(tmp_path)
-
-
-def tiled(x, copies):
-    return np.concatenate([x] * copies)
+from tests.programs import handlers_in, lowered_for_cuda
 
 
 @every_architecture
@@ -89,7 +76,7 @@ def test_a_quantized_model_lowers_to_kernels_that_read_few_arrays(kernels, tmp_p
     steps = jk.explain(model, *batch, platform="cuda")
     assert [step.implementation for step in steps] == ["cuda"] * (4 + 4 * len(model.blocks))
     text = lowered_for_cuda(jk.models.Model.__call__, model, *batch)
-    assert set(re.findall(r"custom_call @jaxkern_(\w+)", text)) == {"pack_tokens", "chain"}
+    assert set(handlers_in(text)) == {"pack_tokens", "chain"}
     assert not re.search(r"stablehlo\.slice.*f8", text)
     assert len(jax.tree.leaves(model.blocks)) == 20
 

@@ -201,7 +201,7 @@ def test_a_truncated_file(model, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["1/embedder", "1/scorer"])
-def test_files_of_every_format_version_open_whole(tmp_path, name):
+def test_files_of_every_format_version_open_whole(name):
     """Between them they have every class and dtype that a file can hold."""
     model, expected = load(SAVED / name), json.loads((SAVED / name / "results.json").read_text())
     calls = {

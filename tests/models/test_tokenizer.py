@@ -11,11 +11,6 @@ from tests.models.tiny import IDS, TYPES, WORDS
 from tests.oracles import exact
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tiny.write(tmp_path)
-
-
 def dump(folder, name, **content):
     (folder / f"{name}.json").write_text(json.dumps(content))
 

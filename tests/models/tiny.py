@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 RECORDED = Path(__file__).with_name("tiny_outputs.npz")
@@ -166,3 +167,12 @@ def write_classifier(folder, architecture="bert", task=TASKS[0], labels=3, **con
         "pad_token_id": int(architecture == "roberta"),
     } | config
     return write(folder, architecture, weights | head, **config)
+
+
+every_architecture = pytest.mark.parametrize("architecture", CONFIGS)
+# With this many copies of the recorded batch, its tokens are packed.
+in_place_and_packed = pytest.mark.parametrize("copies", [1, 20])
+
+
+def tiled(x, copies):
+    return np.concatenate([x] * copies)

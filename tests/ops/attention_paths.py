@@ -1,4 +1,4 @@
-"""Runs attention on each of its kernels, whichever would be the fastest."""
+"""What the tests of attention share: its inputs, its check, and a way onto each of its kernels."""
 
 import jax
 import numpy as np
@@ -6,7 +6,9 @@ import pytest
 
 from jaxkern import dispatch
 from jaxkern.ops import attention_plan
-from tests.conftest import runner
+from tests import oracles
+from tests.oracles import ROUNDING, assert_rounded, exact, normal, stored
+from tests.runners import runner
 
 
 def lowered_anew(f):
@@ -44,3 +46,16 @@ def run_on(request, monkeypatch, path):
     monkeypatch.setattr(attention_plan, "fused_cluster", lambda *_: cluster)
     run = runner(request, "cuda")
     return lambda f, *args, **kwargs: run(lowered_anew(f), *args, **kwargs)
+
+
+def qkv(batch=2, queries=70, keys=None, heads=3, dim=32, kind="bf16", key_heads=None):
+    key_shape = (batch, queries if keys is None else keys, key_heads or heads, dim)
+    query = stored(normal("q", batch, queries, heads, dim), kind)
+    return query, stored(normal("k", *key_shape), kind), stored(normal("v", *key_shape), kind)
+
+
+def check(out, query, key, value, roundings=1, dtype=None, **options):
+    """Each weight is rounded, so the result may move by that share of sum |weight v|."""
+    reach = oracles.attention(query, key, np.abs(exact(value)), **options)
+    slack = roundings * ROUNDING[np.dtype(dtype or value.dtype)][0] * reach + 1e-5
+    assert_rounded(out, oracles.attention(query, key, value, **options), slack)

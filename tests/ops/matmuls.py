@@ -47,3 +47,20 @@ def forced(monkeypatch, chooser, tile, module=tiling):
             yield
         finally:
             jax.clear_caches()
+
+
+def before_measuring(expected, out_kind):
+    """The kernel measures a scale from results that have passed through bfloat16."""
+    return 2**-8 * np.abs(expected) if out_kind in ("int8", "fp8") else 0
+
+
+def float8_gelu_error(expected):
+    """The bound in docs/ops.md. A float8 step is at least 6%."""
+    return 0.007 * np.abs(expected) + 2e-5
+
+
+def output_slack(expected, out_kind, activation):
+    is_float8_gelu = out_kind == "fp8-static" and "gelu" in str(activation)
+    return (
+        SLACK + before_measuring(expected, out_kind) + is_float8_gelu * float8_gelu_error(expected)
+    )

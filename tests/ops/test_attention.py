@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkern as jk
 from tests import oracles
-from tests.ops.attention_paths import run_on
+from tests.ops.attention_paths import check, qkv, run_on
 from tests.oracles import (
     BF16,
     F16,
@@ -24,19 +24,6 @@ from tests.oracles import (
 @pytest.fixture(params=["xla", "portable", "hopper", "hopper-parts"])
 def run(request, monkeypatch):
     return run_on(request, monkeypatch, request.param)
-
-
-def qkv(batch=2, queries=70, keys=None, heads=3, dim=32, kind="bf16", key_heads=None):
-    key_shape = (batch, queries if keys is None else keys, key_heads or heads, dim)
-    query = stored(normal("q", batch, queries, heads, dim), kind)
-    return query, stored(normal("k", *key_shape), kind), stored(normal("v", *key_shape), kind)
-
-
-def check(out, query, key, value, roundings=1, dtype=None, **options):
-    """Each weight is rounded, so the result may move by that share of sum |weight v|."""
-    reach = oracles.attention(query, key, np.abs(exact(value)), **options)
-    slack = roundings * ROUNDING[np.dtype(dtype or value.dtype)][0] * reach + 1e-5
-    assert_rounded(out, oracles.attention(query, key, value, **options), slack)
 
 
 @pytest.mark.parametrize(

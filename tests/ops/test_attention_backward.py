@@ -5,13 +5,8 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from tests.conftest import runner
 from tests.oracles import ROUNDING, exact, normal, relative_error, stored
-
-
-@pytest.fixture(params=["xla", "portable", "cuda"])
-def run(request):
-    return runner(request, request.param)
+from tests.runners import run_on_portable_too  # noqa: F401
 
 
 def expected_gradients(query, key, value, cotangent, allowed, scale):

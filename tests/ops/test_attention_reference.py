@@ -1,16 +1,19 @@
 """The fallback and the derivatives on long sequences, where they take the queries in parts."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from numpy.testing import assert_allclose
 
 import jaxkern as jk
 from jaxkern.ops import attention_reference
-from tests.ops.test_attention import qkv
+from tests.ops.attention_paths import qkv
 from tests.oracles import BF16, F32, normal, relative_error
+from tests.programs import MOVES, every_axis_type
 
 
 def options(length):
@@ -82,7 +85,7 @@ def test_memory_is_linear_in_the_length(name):
     assert spare_bytes(2**15) < 4.4 * spare_bytes(2**13)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@every_axis_type
 def test_a_sharded_batch_stays_on_its_devices(in_parts, axis_type):
     in_parts(8)
     inputs, f = jax.device_get(qkv(4, 43, kind="f32")), jax.jit(with_gradients)
@@ -90,6 +93,6 @@ def test_a_sharded_batch_stays_on_its_devices(in_parts, axis_type):
     sharded = jax.device_put(inputs, NamedSharding(mesh, jax.P("batch")))
     with jax.set_mesh(mesh):
         got, text = f(sharded), f.lower(sharded).compile().as_text()
-    assert "all-gather" not in text
+    assert not re.search(MOVES, text)
     for ours, expected in zip(jax.tree.leaves(got), jax.tree.leaves(f(inputs)), strict=True):
         assert relative_error(ours, expected) < 1e-4

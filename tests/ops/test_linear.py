@@ -9,8 +9,17 @@ from numpy.testing import assert_array_equal
 import jaxkern as jk
 from jaxkern.ops import tiling
 from tests import oracles
-from tests.conftest import runner
-from tests.ops.matmuls import INPUTS, SLACK, forced, matrix, operands, tilings
+from tests.ops.matmuls import (
+    INPUTS,
+    SLACK,
+    before_measuring,
+    float8_gelu_error,
+    forced,
+    matrix,
+    operands,
+    output_slack,
+    tilings,
+)
 from tests.oracles import (
     BF16,
     F16,
@@ -25,18 +34,9 @@ from tests.oracles import (
     normal,
     stored,
 )
+from tests.runners import run_on_portable_too  # noqa: F401
 
 GELUS = ["gelu_erf", "gelu_tanh"]
-
-
-@pytest.fixture(params=["xla", "cuda", "portable"])
-def run(request):
-    return runner(request, request.param)
-
-
-def before_measuring(expected, out_kind):
-    """The kernel measures a scale from results that have passed through bfloat16."""
-    return 2**-8 * np.abs(expected) if out_kind in ("int8", "fp8") else 0
 
 
 @pytest.mark.parametrize("kind", INPUTS)
@@ -107,15 +107,7 @@ def check_output_stage(linear, kind, activation, out_kind):
     x, weight, bias = operands(kind, 150, 128, 400, weight_kind=kind.removesuffix("-static"))
     out = linear(x, weight, bias, activation=activation, out_format=format_of(out_kind, 20))
     expected = oracles.linear(x, weight, bias, activation)
-    slack = SLACK + before_measuring(expected, out_kind)
-    if out_kind == "fp8-static" and activation in GELUS:
-        slack += float8_gelu_error(expected)
-    assert_rounded(out, expected, slack)
-
-
-def float8_gelu_error(expected):
-    """The bound in docs/ops.md. A float8 step is at least 6%."""
-    return 0.007 * np.abs(expected) + 2e-5
+    assert_rounded(out, expected, output_slack(expected, out_kind, activation))
 
 
 @pytest.mark.parametrize("scale", [1e-7, 2**-7, 0.02, 2**7, 1e4])

@@ -1,5 +1,3 @@
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -23,6 +21,7 @@ from tests.oracles import (
     normal,
     stored,
 )
+from tests.programs import handlers_in, lowered_for_cuda
 
 SLACK = 1e-4
 STATIC_FP8 = jk.Format(FP8, scale=0.1)
@@ -55,8 +54,7 @@ class Call:
 
 
 def handlers(f, *args):
-    text = jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-    return re.findall(r"custom_call @jaxkern_(\w+)", text)
+    return handlers_in(lowered_for_cuda(f, *args))
 
 
 @pytest.mark.parametrize("post_norm", [False, True])
@@ -196,8 +194,7 @@ def test_the_gradient_does_not_repeat_the_product(hopper_plan):
     def loss(x, weight):
         return jk.linear_skip_layer_norm(x, weight, None, np.ones(64, F32))[0].sum()
 
-    traced = jax.jit(jax.grad(loss, (0, 1))).trace(*operands("bf16", 5, 32, 64)[:2])
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    text = lowered_for_cuda(jax.grad(loss, (0, 1)), *operands("bf16", 5, 32, 64)[:2])
     assert text.count("dot_general") == 2  # One for each gradient.
     assert text.count("@jaxkern_linear") == 1
 

@@ -30,8 +30,8 @@ def attend(request, monkeypatch):
     )
 
 
-def operands(batch, length, kind="bf16", depth=200):
-    return matmuls.operands(kind, (batch, length), depth, 3 * WIDTH)
+def operands(batch, length, kind="bf16"):
+    return matmuls.operands(kind, (batch, length), 200, 3 * WIDTH)
 
 
 @pytest.mark.parametrize("kind", matmuls.INPUTS)

@@ -26,10 +26,10 @@ def pull_back(op, floats, cotangents, constants=None, *, implementation, **optio
     return _pull_back(op, floats, cotangents, constants or {}, (*options.items(),), implementation)
 
 
-def assert_gradients(got, expected, floats, steps=1.0, rounding=None):
+def assert_gradients(got, expected, floats, rounding=None):
     for name, value in floats.items():
         assert got[name].dtype == value.dtype
-        limit = max(steps * ROUNDING[np.dtype(rounding or value.dtype)][0], 1e-5)
+        limit = max(ROUNDING[np.dtype(rounding or value.dtype)][0], 1e-5)
         assert relative_error(got[name], expected[name]) < limit, name
 
 

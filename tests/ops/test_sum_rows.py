@@ -67,7 +67,8 @@ def test_nan_stays_in_its_row(run):
 
 @pytest.mark.parametrize("token", [(), (3, 40)])
 def test_gather_and_scatter_with_repeated_and_absent_indices(run, token):
-    x, indices = stored(normal("x", 2, 3, 50, *token), "bf16"), RANDOM.integers(-2, 53, (2, 3, 40))
+    indices = np.random.default_rng(0).integers(-2, 53, (2, 3, 40))
+    x = stored(normal("x", 2, 3, 50, *token), "bf16")
     part = stored(normal("part", 2, 3, 40, *token), "bf16")
 
     @jax.jit(static_argnames="implementation")

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxkern as jk
-from tests.oracles import BF16, F32, FP8, normal
+from tests.oracles import BF16, F32, FP8, gathered_and_scattered, normal
 
 TOKENS = [
     ((), np.int32),
@@ -46,11 +46,7 @@ def assert_same_values(got, expected):
 def test_gather_and_scatter_as_a_loop(run, token, dtype, batch, keep):
     x, indices = random_bits(0, (*batch, 37, *token), dtype), wild_indices(batch, 37, keep)
     part = random_bits(1, (*batch, keep, *token), dtype)
-    gathered, scattered = np.zeros_like(part), x.copy()
-    for *sequence, i in np.ndindex(indices.shape):
-        if 0 <= (index := indices[*sequence, i]) < 37:
-            gathered[*sequence, i] = x[*sequence, index]
-            scattered[*sequence, index] = part[*sequence, i]
+    gathered, scattered = gathered_and_scattered(x, part, indices)
     assert_same_values(run(jk.gather_tokens, x, indices), gathered)
     assert_same_values(run(jk.scatter_tokens, x, part, indices), scattered)
 

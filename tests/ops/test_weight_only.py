@@ -12,8 +12,7 @@ import jaxkern as jk
 from jaxkern import dispatch
 from jaxkern.ops import tiling, weight_only_plan
 from tests import oracles
-from tests.conftest import runner
-from tests.ops.matmuls import SLACK, forced
+from tests.ops.matmuls import SLACK, forced, output_slack
 from tests.oracles import (
     BF16,
     F16,
@@ -30,15 +29,12 @@ from tests.oracles import (
     relative_error,
     stored,
 )
+from tests.programs import lowered_for_cuda
+from tests.runners import run_on_portable_too  # noqa: F401
 
 HALVES = ["bf16", "f16"]
 ROWS = [3, 200, 5000]  # For mma.sync, for wgmma, and for a copy of the weight.
 TILES = list(weight_only_plan.times(tiling.Problem(100, 256, 8192, False), 4, 128, dispatch.HOPPER))
-
-
-@pytest.fixture(params=["xla", "cuda", "portable"])
-def run(request):
-    return runner(request, request.param)
 
 
 def weight_of(dtype, columns, depth, group_size=None, symmetric=False):
@@ -49,10 +45,6 @@ def weight_of(dtype, columns, depth, group_size=None, symmetric=False):
     scale = 2.0 ** (random.integers(-2, 1, groups) - limits.bits - int(np.log2(depth) / 2) + 2)
     offset = None if symmetric else scale * random.integers(-5, 6, groups)
     return jk.QArray(codes.astype(dtype), scale, offset, group_size)
-
-
-def lowered(f, *args):
-    return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("kind", HALVES)
@@ -116,11 +108,7 @@ def test_output_stage(hopper, monkeypatch, tile):
         for activation, kind in zip(itertools.cycle(oracles.ACTIVATIONS), KINDS):
             out = jk.linear(x, weight, bias, activation=activation, out_format=format_of(kind, 20))
             expected = oracles.linear(x, weight, bias, activation)
-            measured = 2**-8 * np.abs(expected) if kind in ("int8", "fp8") else 0
-            is_float8_gelu = kind == "fp8-static" and "gelu" in str(activation)
-            assert_rounded(
-                out, expected, 2 * SLACK + measured + is_float8_gelu * 0.007 * np.abs(expected)
-            )
+            assert_rounded(out, expected, SLACK + output_slack(expected, kind, activation))
 
 
 @pytest.mark.parametrize("rows", ROWS)
@@ -196,7 +184,7 @@ def test_the_kernel_reads_the_weight_as_it_is_stored(kernels, rows):
     floats = jax.ShapeDtypeStruct((14336, 4096), BF16)
     weight = jax.eval_shape(lambda w: jk.quantize(w, grouped("int4-asymmetric", 128)), floats)
     with jk.plan_for(None if rows < 100 else "9.0"):
-        text = lowered(jk.linear, jax.ShapeDtypeStruct((rows, 4096), BF16), weight)
+        text = lowered_for_cuda(jk.linear, jax.ShapeDtypeStruct((rows, 4096), BF16), weight)
     assert re.findall(r"= stablehlo\.(\S+ @?\w*)", text) == [
         "custom_call @jaxkern_weight_only_linear"
     ]
@@ -206,7 +194,7 @@ def test_the_kernel_reads_the_weight_as_it_is_stored(kernels, rows):
 def test_on_other_cards_the_copy_goes_to_xla_unless_there_is_padding_to_skip(kernels, lengths):
     x, weight = jax.ShapeDtypeStruct((8192, 1024), BF16), weight_of(INT4, 1024, 1024, 128)
     with jk.plan_for("8.0"):
-        text = lowered(lambda x, weight: jk.linear(x, weight, lengths=lengths), x, weight)
+        text = lowered_for_cuda(lambda x, weight: jk.linear(x, weight, lengths=lengths), x, weight)
     assert "@jaxkern_dequantize" in text and ("dot_general" in text) == (lengths is None)
 
 
@@ -214,7 +202,7 @@ def test_a_stack_reads_its_int4_weights_in_place(kernels):
     blocks = [jk.Block.init(key, 64, 2, 128) for key in jax.random.split(jax.random.key(0), 3)]
     recipe = jk.Recipe(grouped("int4-asymmetric", 32))
     stacked = jk.StackedBlocks.of(jk.quantize_blocks(blocks, recipe))
-    text = lowered(jk.transformer_stack, stacked, np.ones((1, 8, 64), BF16))
+    text = lowered_for_cuda(jk.transformer_stack, stacked, np.ones((1, 8, 64), BF16))
     assert set(re.findall(r"= stablehlo\.(\w+).*xi4>", text)) == {"custom_call"}
 
 
