@@ -10,6 +10,7 @@ struct Any {
   using Residual = In;
   static constexpr bool kInterleaves = true;
   static constexpr bool kSplits = true;
+  static constexpr bool kAdds = true;
 };
 
 bool launch(const NormParams& args, Stream stream) {

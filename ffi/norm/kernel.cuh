@@ -29,6 +29,7 @@ struct Moments {
 struct NormParams : NormArgs {
   Rounding out_rounding;
   Rounding residual_rounding;
+  int rows_ahead;  // How far a form that does not add prefetches.
   // These are for the form that splits rows.
   Pass pass;
   int part_length;
@@ -45,10 +46,16 @@ struct NormParams : NormArgs {
   }
 };
 
-// A form names the kinds `In`, `Out` and `Residual`, and says whether it `kInterleaves` and
-// `kSplits` rows into parts.
+// The fewest registers that do not spill. Without a second matrix to read, it takes the further
+// threads to fill the bus.
+constexpr int norm_registers(int vectors, bool adds) {
+  return vectors + adds <= 3 ? 64 : vectors + adds == 4 ? 80 : 128;
+}
+
+// A form names the kinds `In`, `Out` and `Residual`, and says whether it `kInterleaves`, `kSplits`
+// rows into parts, and `kAdds`: takes a skip, a bias and a residual.
 template <class Team, class Form>
-__global__ void __launch_bounds__(kMaxTeam, Team::kVectors <= 2 ? 2 : 1)
+__global__ void __maxnreg__(norm_registers(Team::kVectors, Form::kAdds))
     norm_kernel(const __grid_constant__ NormParams args, Overlap overlap) {
   overlap.wait_and_admit_next();
   const int number = team_number();
@@ -60,13 +67,20 @@ __global__ void __launch_bounds__(kMaxTeam, Team::kVectors <= 2 ? 2 : 1)
              args.width});
   if (Form::kInterleaves && args.interleaved) team.interleave(args.real.period);
   const Pass pass = Form::kSplits ? args.pass : Pass::kOnly;
+  const bool has_skip = Form::kAdds && args.skip.data,
+             has_residual = Form::kAdds && args.residual.data;
 
   const Reader<Team, typename Form::In> x(team, args.x, row), skip(team, args.skip, row);
   Array<Packed, Team::kVectors> of_x = x.start(), of_skip;
-  if (args.skip.data) of_skip = skip.start();
+  if (has_skip) of_skip = skip.start();
+  if (const int later = row + args.rows_ahead;
+      !Form::kAdds && later < args.rows && args.real.has(later)) {
+    prefetch_row(team, args.x, later);
+  }
   const Writer<Team, typename Form::Out> out(team, args.out, args.out_rounding);
   const Writer<Team, typename Form::Residual> residual(team, args.residual, args.residual_rounding);
-  const ColumnTerms bias(team, args.bias, args.bias.data), gamma(team, args.gamma, true);
+  const ColumnTerms bias(team, args.bias, Form::kAdds && args.bias.data),
+      gamma(team, args.gamma, true);
   const ColumnTerms beta(team, args.beta, args.beta.data);
   const ColumnTerms premultiply(team, args.premultiply, args.premultiply.data);
 
@@ -75,9 +89,9 @@ __global__ void __launch_bounds__(kMaxTeam, Team::kVectors <= 2 ? 2 : 1)
     Form::kSplits ? writer.write_part(values, ranges, pass) : writer.write(values);
   };
   x.merge(values, of_x, Replace{});
-  if (args.skip.data) skip.merge(values, of_skip, Add{});
+  if (has_skip) skip.merge(values, of_skip, Add{});
   bias.merge(values, Add{});
-  if (args.residual.data && !args.post_norm && pass != Pass::kMoments) {
+  if (has_residual && !args.post_norm && pass != Pass::kMoments) {
     write(residual, args.residual_ranges);
   }
 
@@ -103,7 +117,7 @@ __global__ void __launch_bounds__(kMaxTeam, Team::kVectors <= 2 ? 2 : 1)
   values = values * inverse_deviation(moments.variance, args.epsilon);
   gamma.merge(values, Multiply{});
   beta.merge(values, Add{});
-  if (args.residual.data && args.post_norm) write(residual, args.residual_ranges);
+  if (has_residual && args.post_norm) write(residual, args.residual_ranges);
   premultiply.merge(values, Multiply{});
   write(out, args.out_ranges);
 }

@@ -95,6 +95,16 @@ def test_layer_norm(run):
     assert_rounded(out, oracles.layer_norm(x, gamma, epsilon=0.5))
 
 
+@pytest.mark.parametrize("turn", range(len(KINDS)))
+@pytest.mark.parametrize("shape", [(9, 200), (2200, 512), (1500, 768), (220, 5120)])
+def test_layer_norm_from_each_kind_to_another(run, turn, shape):
+    x_kind, out_kind = (KINDS * 2)[turn : turn + 2]
+    x, rms = stored(normal("x", *shape), x_kind), bool(turn % 2)
+    gamma, beta, _ = vectors(shape[-1], KINDS[turn % 3])
+    out = run(jk.layer_norm, x, gamma, beta, rms=rms, out_format=format_of(out_kind, 9))
+    assert_rounded(out, oracles.layer_norm(x, gamma, beta, rms=rms))
+
+
 def test_an_unset_format_follows_the_first_float_argument():
     q, (gamma, _, _) = stored(normal("x", 2, 8), "int8"), vectors(8)
     assert jk.skip_layer_norm(q, stored(normal("skip", 2, 8), "f16"), gamma)[0].dtype == F16
