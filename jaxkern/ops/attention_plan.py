@@ -67,7 +67,7 @@ def plan(problem: Problem, visible: Visibility, card: Card) -> Plan:
     # The portable kernel starts sooner, and its many small blocks suit work of few tiles or rows.
     # In a chain, those of a larger grid would crowd on the multiprocessors that are free early.
     is_brief = 2 * slabs <= card.multiprocessors and problem.keys <= 128 and problem.head_dim <= 64
-    is_thin = queries <= 16 and problem.head_dim <= 96
+    is_thin = queries <= 16 and problem.head_dim <= 64
     is_short = max(queries, problem.keys) <= _SLAB
     hopper = hopper_takes(problem, visible, card) and not (is_brief or is_thin or is_short)
 
