@@ -1,5 +1,6 @@
 """The matmul in `jnp`, for its fallback and for its derivatives."""
 
+import math
 from typing import cast
 
 import jax
@@ -25,6 +26,12 @@ def _factored(x: Operand) -> tuple[jax.Array, jax.Array | None]:
     return codec.decode(x), None
 
 
+def _is_mostly_widening(x: jax.Array, weight: jax.Array) -> bool:
+    """On a CPU, a float32 copy of 32 MiB takes longer than a product with up to 128 rows saves."""
+    count, size = math.prod(x.shape[:-1]), weight.size
+    return isinstance(count * size, int) and count <= 128 and 4 * size >= 2**25
+
+
 def exact_product(x: Operand, weight: Operand) -> jax.Array:
     """`x @ weight.T` in float32, with no rounding of the operands."""
     (left, row_scale), (right, column_scale) = _factored(x), _factored(weight)
@@ -44,7 +51,7 @@ def exact_product(x: Operand, weight: Operand) -> jax.Array:
         operands = left.astype(dtype), right.astype(dtype)
         return jnp.einsum("...k,nk->...n", *operands, preferred_element_type=accumulator)
 
-    if floats or dtype != checks.BF16:
+    if floats or dtype != checks.BF16 or _is_mostly_widening(left, right):
         product = multiply(dtype).astype(jnp.float32)
     else:  # On a CPU, codes take about 1.6 times as long in bfloat16.
         product = jax.lax.platform_dependent(

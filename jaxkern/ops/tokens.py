@@ -20,6 +20,8 @@ from jaxkern.ops.sum_rows import SumRows
 from jaxkern.pytree import node
 from jaxkern.results import Result, ResultFormat
 
+_FEW_TOKENS = 32  # Up to this many, comparing all pairs is the faster way to find repeats.
+
 
 @node
 class _MoveTokens(Op):
@@ -151,6 +153,10 @@ def _last_writers(places: jax.Array, length: int) -> tuple[jax.Array, jax.Array]
     """Whether each token of a sequence is named, and whether each place is the last to name its."""
     order = jnp.arange(1, len(places) + 1, dtype=places.dtype)
     last = jnp.zeros(length, places.dtype).at[places].max(order, mode="drop")
+    if isinstance(places.size, int) and places.size <= _FEW_TOKENS:
+        # XLA then drops that scatter, unless the first result is used.
+        is_overwritten = jnp.triu(places[:, None] == places, 1).any(axis=1)
+        return last > 0, (places < length) & ~is_overwritten
     return last > 0, _take(last, places) == order
 
 
