@@ -1,6 +1,6 @@
 """Small calls that between them reach every kernel, with ids and lengths that are out of range.
 
-initcheck takes what Hopper stores with TMA for unwritten, so no kernel may read such a result. The
+initcheck takes what Hopper stores with TMA for unwritten, so only TMA may read such a result. The
 exception is "stack-padded", which `make sanitize` leaves out of that check.
 """
 

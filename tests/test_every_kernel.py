@@ -108,7 +108,9 @@ def test_the_calls_reach_every_kernel(hopper):
     _, ran = Cupti().measure(lambda: [f(x) for f, x in programs], aggregate=False)()
     missed = []
     for path in (Path(__file__).parents[1] / "ffi").rglob("*.cu*"):
-        source = re.sub(r"__(?:launch_bounds|maxnreg)__\(.*?\)\s+(?=\w+\()", "", path.read_text(), flags=re.S)
+        source = re.sub(
+            r"__(?:launch_bounds|maxnreg)__\(.*?\)\s+(?=\w+\()", "", path.read_text(), flags=re.S
+        )
         for kernel in re.findall(r"__global__ void\s+(\w+)", source):
             spaces = re.search(r"namespace (jaxkern\S*)", source)[1].split("::")
             # In a mangled name, each part follows its length.

@@ -46,8 +46,8 @@ struct NormParams : NormArgs {
   }
 };
 
-// The fewest registers that do not spill. Without a second matrix to read, it takes the further
-// threads to fill the bus.
+// The fewest registers with which the plain forms do not spill. Without a second matrix to read, it
+// takes the further threads to fill the bus.
 constexpr int norm_registers(int vectors, bool adds) {
   return vectors + adds <= 3 ? 64 : vectors + adds == 4 ? 80 : 128;
 }

@@ -29,7 +29,7 @@ def _factored(x: Operand) -> tuple[jax.Array, jax.Array | None]:
 def _is_mostly_widening(x: jax.Array, weight: jax.Array) -> bool:
     """On a CPU, a float32 copy of 32 MiB takes longer than a product with up to 128 rows saves."""
     count, size = math.prod(x.shape[:-1]), weight.size
-    return isinstance(count * size, int) and count <= 128 and 4 * size >= 2**25
+    return isinstance(count + size, int) and count <= 128 and 4 * size >= 2**25
 
 
 def exact_product(x: Operand, weight: Operand) -> jax.Array:

@@ -1,6 +1,5 @@
 """Laying the real tokens of a padded batch out as one matrix."""
 
-import functools
 from typing import Any, cast
 
 import jax
@@ -147,16 +146,16 @@ def _in_given_order(real: jax.Array) -> dict[str, jax.Array]:
     starts = jnp.cumsum(lengths) - lengths
     places = starts[:, None] + jnp.cumsum(real, axis=-1) - 1
     tokens = jnp.full(real.size, -1).at[jnp.where(real, places, real.size).ravel()]
-    firsts = starts[:: max(TILE_ROWS // length, 1)]
-    filled = functools.partial(jnp.full, dtype=starts.dtype)
-    tiles = [filled(1, len(firsts)), firsts, filled(batch + 1 - len(firsts), count)]
+    each = jax.core.max_dim(TILE_ROWS // length, 1)  # The sequences of a tile.
+    tiles, tile = -(-batch // each), jnp.arange(batch + 1)
+    firsts = jnp.where(tile < tiles, starts.at[tile * each].get(mode="clip"), count)
     return {
         "places": jnp.where(real, places, -1),
         "tokens": tokens.set(jnp.arange(real.size), mode="drop"),
         "count": count,
         "starts": starts,
         "lengths": lengths,
-        "tiles": jnp.concatenate(tiles),
+        "tiles": jnp.concatenate([jnp.full(1, tiles, firsts.dtype), firsts]),
     }
 
 

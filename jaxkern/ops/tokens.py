@@ -113,8 +113,10 @@ class ScatterTokens(_MoveTokens):
     def reference(self) -> dict[str, jax.Array]:
         def scatter(x: jax.Array, part: jax.Array, places: jax.Array) -> jax.Array:
             # XLA lets any of a repeated index win, so all but the last move beyond the end.
-            _, wins = _last_writers(places, len(x))
-            places = jnp.where(wins, places, len(x) + jnp.arange(len(places), dtype=places.dtype))
+            _, wins = _last_writers(places, x.shape[0])
+            places = jnp.where(
+                wins, places, x.shape[0] + jnp.arange(places.size, dtype=places.dtype)
+            )
             return x.at[places].set(part, mode="drop", unique_indices=True)
 
         if self._length == 0:
@@ -133,7 +135,7 @@ class ScatterTokens(_MoveTokens):
 
     def transpose(self, cotangents: Arrays, implementation: str | None) -> Outputs:
         def one(cotangent: jax.Array, places: jax.Array) -> tuple[jax.Array, jax.Array]:
-            is_replaced, wins = _last_writers(places, len(cotangent))
+            is_replaced, wins = _last_writers(places, cotangent.shape[0])
             is_replaced = jnp.expand_dims(is_replaced, range(1, cotangent.ndim))
             # XLA fuses this into the sum with the gradient of a gather.
             return jnp.where(is_replaced, 0, cotangent), jnp.where(wins, places, -1)
@@ -151,7 +153,7 @@ def _take(x: jax.Array, places: jax.Array) -> jax.Array:
 
 def _last_writers(places: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     """Whether each token of a sequence is named, and whether each place is the last to name its."""
-    order = jnp.arange(1, len(places) + 1, dtype=places.dtype)
+    order = jnp.arange(1, places.size + 1, dtype=places.dtype)
     last = jnp.zeros(length, places.dtype).at[places].max(order, mode="drop")
     if isinstance(places.size, int) and places.size <= _FEW_TOKENS:
         # XLA then drops that scatter, unless the first result is used.
