@@ -25,7 +25,8 @@ def codes_of(q: QArray) -> jax.Array:
     """
     has_short_group = q.group_size and q.shape[-1] % q.group_size
     if q.dtype == checks.INT4 and (has_short_group or jax.default_matmul_precision.value):
-        return jax.lax.optimization_barrier(q.qvalue.astype(jnp.int8))
+        wide, barrier = q.qvalue.astype(jnp.int8), jax.lax.optimization_barrier
+        return jax.lax.platform_dependent(wide, cpu=lambda codes: codes, default=barrier)
     return q.qvalue
 
 

@@ -195,6 +195,17 @@ def test_layers_take_recipes_of_their_own(run):
     assert_array_equal(exact(run(stack, jk.StackedBlocks.of(quantized), x)), exact(got))
 
 
+@pytest.mark.parametrize("recipe", ["fp8", "int8", jk.Recipe(oracles.grouped("int4", 32))])
+def test_a_cpu_holds_few_weights_in_float32_at_once(recipe):
+    def memory(count):
+        blocks = jax.device_get(jk.StackedBlocks.of(jk.quantize_blocks(make_blocks(count), recipe)))
+        with jax.default_device("cpu"):
+            program = stack.lower(blocks, np.ones((1, 1, 64), np.float32)).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert memory(6) < 1.5 * memory(1)
+
+
 def test_stacked_blocks_are_a_sequence():
     blocks = make_blocks(4)
     recipe = dataclasses.replace(jk.Recipe.named("fp8"), layers={0: jk.Recipe(), -1: "int8"})

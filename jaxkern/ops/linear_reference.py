@@ -26,6 +26,16 @@ def _factored(x: Operand) -> tuple[jax.Array, jax.Array | None]:
     return codec.decode(x), None
 
 
+def _in_turn(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same values, where what computes `weight` has to wait for `x`.
+
+    On a CPU, XLA would first slice and widen all of a model's quantized weights. That takes the
+    memory of the float32 model, and with few tokens up to ten times its time.
+    """
+    x, one = jax.lax.optimization_barrier((x, jnp.ones((), weight.dtype)))
+    return x, weight * jax.lax.stop_gradient(one)
+
+
 def _is_mostly_widening(x: jax.Array, weight: jax.Array) -> bool:
     """On a CPU, a float32 copy of 32 MiB takes longer than a product with up to 128 rows saves."""
     count, size = math.prod(x.shape[:-1]), weight.size
@@ -49,6 +59,8 @@ def exact_product(x: Operand, weight: Operand) -> jax.Array:
 
     def multiply(dtype: np.dtype) -> jax.Array:
         operands = left.astype(dtype), right.astype(dtype)
+        if isinstance(weight, QArray):
+            operands = jax.lax.platform_dependent(*operands, cpu=_in_turn, default=lambda *x: x)
         return jnp.einsum("...k,nk->...n", *operands, preferred_element_type=accumulator)
 
     if floats or dtype != checks.BF16 or _is_mostly_widening(left, right):
