@@ -99,6 +99,16 @@ CHOICES = {
     "odd norm": (lambda n, **kw: jk.layer_norm(ones(4096, n), ones(n), **kw), 1001, 1000),
     "wide norm": (lambda n, **kw: jk.layer_norm(ones(n, 16384), ones(16384), **kw), 1, 4096),
     "skip": (lambda n, **kw: jk.skip_layer_norm(*[ones(n, 1001)] * 2, ones(1001), **kw), 4, 4096),
+    "wide skip": (
+        lambda n, **kw: jk.skip_layer_norm(*[ones(256, n)] * 2, ones(n), **kw),
+        14788,
+        14784,
+    ),
+    "wide scales": (
+        lambda n, **kw: jk.layer_norm(ones(2, n), ones(n), out_format=INT8, **kw),
+        10097,
+        1001,
+    ),
     "scales": (
         lambda f, **kw: jk.layer_norm(ones(4, 33), ones(33), out_format=f, **kw),
         BF16,

@@ -23,6 +23,7 @@ from jaxkern.qarray import Operand, QArray, assemble, group_length, has_one_scal
 from jaxkern.results import Result, ResultFormat, first_float_dtype, result_format
 
 _WARP_GROUPS = (8, 16, 32, 64, 128, 256)  # Rounding::group_lanes in ffi/common/row/writer.cuh
+_WIDE = 8192  # A longer row may not fit a block.
 _FEW_VALUES = 2**20  # Below this, the kernel's start is most of its time.
 
 
@@ -77,15 +78,16 @@ class SkipLayerNorm(Op):
         return found
 
     def drawback(self, card: Card) -> str | None:
-        """The kernel always pays where it can skip rows, or XLA would need a further pass."""
-        is_measured = any(fmt.measured for fmt in self.formats.values())
-        if self.lengths is not None or is_measured or self.interleaved:
+        """The kernel pays where it can skip rows, and mostly where XLA needs a further pass."""
+        if self.lengths is not None or self.interleaved:
             return None
         width, is_small = self.x.shape[-1], math.prod(self.x.shape) < _FEW_VALUES
-        if width % 8 and (is_small or self.skip is None):
+        if width > _WIDE and is_small:
+            return f"a few rows of {width} take several launches, so XLA is faster"
+        if any(fmt.measured for fmt in self.formats.values()):
+            return None
+        if width % 8 and (is_small or width > _WIDE or self.skip is None):
             return f"rows of {width} are no multiple of 8, so XLA is faster"
-        if width > 8192 and is_small:
-            return f"a few rows of {width} take three launches, so XLA is faster"
         return None
 
     def launch(self, card: Card) -> Outputs:
