@@ -205,6 +205,7 @@ def test_with_a_mock_topology_of_gpus(gpu):
 import jax
 jax.config.update("jax_mock_gpu_topology", "4x1x1")
 jax.config.update("jax_cuda_visible_devices", "0")
+from jax.sharding import AxisType
 from tests.test_partitioning import *
 for axis_type in (AxisType.Auto, AxisType.Explicit):
     with jax.default_device("cpu"):

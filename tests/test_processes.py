@@ -53,6 +53,7 @@ print(events.count("/jax/compilation_cache/cache_hits"), hashlib.sha256(for_cuda
 
 
 @every_op
+@jax.default_device("cpu")  # On a GPU, XLA may round the two programs differently.
 def test_an_export_with_symbolic_sizes_takes_any(name):
     example = examples()[name]
     names = {3: "keep", 6: "length"}  # The sizes that the examples give those axes.
@@ -64,7 +65,7 @@ def test_an_export_with_symbolic_sizes_takes_any(name):
         return ", ".join(["batch", *(names.get(size, "_") for size in x.shape[1:])])
 
     specs = jax.export.symbolic_args_specs(example.batched, jax.tree.map(spec, example.batched))
-    exported = jax.export.export(jax.jit(op))(specs)
+    exported = jax.export.export(jax.jit(op), platforms=["cpu"])(specs)
     assert_same(exported.call(example.batched), op(example.batched))
 
 
