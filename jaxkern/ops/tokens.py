@@ -113,10 +113,9 @@ class ScatterTokens(_MoveTokens):
     def reference(self) -> dict[str, jax.Array]:
         def scatter(x: jax.Array, part: jax.Array, places: jax.Array) -> jax.Array:
             # XLA lets any of a repeated index win, so all but the last move beyond the end.
-            _, wins = _last_writers(places, x.shape[0])
-            places = jnp.where(
-                wins, places, x.shape[0] + jnp.arange(places.size, dtype=places.dtype)
-            )
+            _, wins = _last_writers(places, self._length)
+            beyond = self._length + jnp.arange(places.size, dtype=places.dtype)
+            places = jnp.where(wins, places, beyond)
             return x.at[places].set(part, mode="drop", unique_indices=True)
 
         if self._length == 0:
@@ -135,7 +134,7 @@ class ScatterTokens(_MoveTokens):
 
     def transpose(self, cotangents: Arrays, implementation: str | None) -> Outputs:
         def one(cotangent: jax.Array, places: jax.Array) -> tuple[jax.Array, jax.Array]:
-            is_replaced, wins = _last_writers(places, cotangent.shape[0])
+            is_replaced, wins = _last_writers(places, self._length)
             is_replaced = jnp.expand_dims(is_replaced, range(1, cotangent.ndim))
             # XLA fuses this into the sum with the gradient of a gather.
             return jnp.where(is_replaced, 0, cotangent), jnp.where(wins, places, -1)
